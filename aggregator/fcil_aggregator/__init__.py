@@ -1,0 +1,1 @@
+"""The aggregator: tasks, rounds, the ledger and access to the fleet."""

@@ -1,0 +1,1 @@
+"""Training of extractors with torch: the federated first task, and FCS."""

@@ -1,0 +1,1 @@
+"""Turns a network into one verified ONNX file."""

@@ -1,0 +1,1 @@
+"""Simulated fleets, for experiments and for tests."""

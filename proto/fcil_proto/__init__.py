@@ -1,0 +1,1 @@
+"""What devices and the aggregator agree on: messages, arrays, limits and descriptions."""
