@@ -1,0 +1,90 @@
+"""One verified extractor file from a pretrained network, a torch module or an ONNX model."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fcil_edge.images import ImageSource, Pixels
+from fcil_edge.runtime import Features
+from fcil_export.build import ExportReport, Recipe, build
+from fcil_export.graphs import with_pixel_input
+from fcil_export.networks import load_network
+from fcil_export.package import DEFAULT_PREPROCESSING, space_id
+from fcil_export.settings import (
+    DEFAULT_ARCHITECTURE,
+    DEFAULT_SIZE,
+    DEFAULT_WEIGHTS,
+    FeatureSet,
+    Normalisation,
+)
+from fcil_export.tracing import trace, weights_of
+from fcil_proto.errors import InputError
+from fcil_proto.extractor import Precision, Preprocessing
+
+
+def export_extractor(
+    output: Path,
+    *,
+    weights: str = DEFAULT_WEIGHTS,
+    size: int = DEFAULT_SIZE,
+    features: FeatureSet = "wide",
+    calibration: Sequence[ImageSource] | None = None,
+    precision: Precision | None = None,
+    preprocessing: Preprocessing = DEFAULT_PREPROCESSING,
+    architecture: str = DEFAULT_ARCHITECTURE,
+) -> ExportReport:
+    """Export a timm model by name, or a checkpoint file of the timm model `architecture`.
+
+    The precision is int8 if there are `calibration` images, and float32 if not.
+    """
+    name = f"{Path(weights).name} {features} {size}px"
+    recipe = Recipe.checked(output, name, size, preprocessing, calibration, precision)
+    network = load_network(weights, architecture, size, features)
+    return _export(network.module, network.normalisation, recipe)
+
+
+def export_module(
+    module: nn.Module,
+    output: Path,
+    *,
+    name: str,
+    size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    calibration: Sequence[ImageSource] | None = None,
+    precision: Precision | None = None,
+    preprocessing: Preprocessing = DEFAULT_PREPROCESSING,
+) -> ExportReport:
+    """Export a module that maps (pixel / 255 - mean) / std, [N, 3, size, size], to [N, dim].
+
+    A copy is exported in evaluation mode, so `module` keeps its mode and its device.
+    """
+    recipe = Recipe.checked(output, name, size, preprocessing, calibration, precision)
+    normalisation = Normalisation(tuple(map(float, mean)), tuple(map(float, std)))
+    return _export(copy.deepcopy(module).cpu().float().eval(), normalisation, recipe)
+
+
+def _export(module: nn.Module, normalisation: Normalisation, recipe: Recipe) -> ExportReport:
+    mean = torch.tensor(normalisation.mean).view(3, 1, 1)
+    std = torch.tensor(normalisation.std).view(3, 1, 1)
+
+    @torch.no_grad()
+    def reference(pixels: Pixels) -> Features:
+        images = (torch.tensor(pixels).permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
+        try:
+            features = module(images)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(
+                f"The network cannot run at {recipe.size} px: {error}. Choose another size."
+            ) from error
+        if not isinstance(features, torch.Tensor) or features.ndim != 2:
+            raise InputError("The module must return one tensor [N, dim]. Pool its output.")
+        return features.numpy()
+
+    dim = reference(recipe.pixels[:1]).shape[1]
+    space = space_id(weights_of(module), recipe.size, recipe.preprocessing, normalisation, dim)
+    graph = with_pixel_input(trace(module, recipe.size), recipe.size, normalisation)
+    return build(graph, space, recipe, reference)

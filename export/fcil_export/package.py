@@ -1,0 +1,80 @@
+"""Turning a finished graph into an extractor file. Needs no torch."""
+
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+import onnx
+
+from fcil_edge.images import Pixels, prepare
+from fcil_edge.runtime import Session
+from fcil_proto.errors import ExtractorError
+from fcil_proto.extractor import (
+    METADATA_KEY,
+    PROBE_SIZE,
+    ExtractorInfo,
+    Precision,
+    Preprocessing,
+    Probe,
+    read_info,
+)
+
+DEFAULT_PREPROCESSING = Preprocessing()
+
+
+def package(
+    graph: onnx.ModelProto,
+    *,
+    name: str,
+    size: int,
+    precision: Precision = "float32",
+    preprocessing: Preprocessing = DEFAULT_PREPROCESSING,
+    space: str | None = None,
+) -> bytes:
+    """The file's content: `graph` with its description and probe.
+
+    `graph` maps `images`, uint8 [N, size, size, 3], to `features`, float32 [N, dim]. Without a
+    `space`, the graph has a feature space of its own.
+    """
+    pixels = probe_image()
+    batch = prepare(pixels, size, preprocessing)[None]
+    features = Session(graph.SerializeToString()).run(batch)
+    if features.ndim != 2 or features.dtype != np.float32 or not np.isfinite(features).all():
+        raise ExtractorError(
+            "The network must give one row of finite float32 features an image, and gives "
+            f"{features.dtype} {features.shape}. Pool its output, and check its weights for NaN."
+        )
+    info = ExtractorInfo(
+        name=name,
+        space=space or space_id([graph.graph.SerializeToString()], size, preprocessing),
+        dim=features.shape[1],
+        size=size,
+        precision=precision,
+        preprocessing=preprocessing,
+        probe=Probe(pixels.tobytes(), features[0].astype("<f4").tobytes()),
+        batchable=all(node.op_type != "DynamicQuantizeLinear" for node in graph.graph.node),
+    )
+    stamped = onnx.ModelProto()
+    stamped.CopyFrom(graph)
+    onnx.helper.set_model_props(stamped, {METADATA_KEY: msgspec.json.encode(info).decode()})
+    model: bytes = stamped.SerializeToString()
+    read_info(model)  # Limits are checked on reading.
+    return model
+
+
+def space_id(network: Iterable[bytes], *settings: object) -> str:
+    """The id of a feature space, from the network's content and all else that shapes features."""
+    digest = hashlib.sha256(msgspec.json.encode(settings))
+    for part in network:
+        digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()[:32]
+
+
+def probe_image() -> Pixels:
+    """Rings, stripes and squares at full contrast, which drive a network's sums to extremes."""
+    y, x = np.mgrid[:PROBE_SIZE, :PROBE_SIZE]
+    rings = ((x - 12) ** 2 + (y - 18) ** 2) * 3 % 256
+    stripes = (2 * x + y) * 13 % 256
+    squares = (x // 6 + y // 5) % 2 * 255
+    return np.stack([rings, stripes, squares], axis=-1).astype(np.uint8)

@@ -1,0 +1,47 @@
+"""From a torch module to an ONNX graph."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+
+import onnx
+import torch
+from torch import nn
+
+from fcil_export.graphs import OPSET
+from fcil_proto.errors import InputError
+
+
+def trace(module: nn.Module, size: int) -> onnx.ModelProto:
+    """The module as a graph of float32 [N, 3, size, size], for any N."""
+    example = torch.zeros(2, 3, size, size)  # A batch of one would fix the batch size.
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They concern torch's own internals.
+            program = torch.onnx.export(
+                module,
+                (example,),
+                dynamo=True,
+                opset_version=OPSET,
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch cannot export this network: {cause} Try another, or pass an ONNX file."
+        ) from error
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    graph: onnx.ModelProto = program.model_proto
+    return graph
+
+
+def weights_of(module: nn.Module) -> Iterator[bytes]:
+    """The module's tensors in order. Unlike its graph, they are the same on every export."""
+    for key, tensor in module.state_dict().items():
+        if not key.endswith("num_batches_tracked"):
+            yield tensor.numpy().tobytes()
