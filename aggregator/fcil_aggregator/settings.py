@@ -1,0 +1,87 @@
+"""The aggregator's settings, and the TOML file that holds them."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias, get_args
+
+import msgspec
+from msgspec import Meta
+
+from fcil_proto import limits
+from fcil_proto.errors import InputError
+from fcil_proto.messages import Transform
+
+MethodName: TypeAlias = Literal["fclpf-warm", "prototypes", "fclpf", "fedavg", "fedprox"]
+METHOD_NAMES: tuple[MethodName, ...] = get_args(MethodName)
+_Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=limits.MAGNITUDE)]
+_Share: TypeAlias = Annotated[float, Meta(gt=0, le=1)]
+_Positive: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
+_PATHS = ("extractor", "tls_cert", "tls_key", "tls_ca")
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """docs/serving.md describes each. None leaves the choice to the fleet or to its method."""
+
+    listen: str = "127.0.0.1:8765"
+    address: str | None = None
+    monitor: str = "127.0.0.1:0"
+    extractor: str | None = None
+    database: str | None = None
+
+    tls: bool = True
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+
+    method: MethodName | None = None
+    transform: Transform | None = None
+    seed: Annotated[int, Meta(ge=0)] = 0
+    groups: Annotated[int, Meta(ge=1, le=limits.GROUPS)] | None = None
+    defence: bool = True
+    rounds: _Positive | None = None
+    round_fraction: _Share | None = None
+    round_devices: _Positive = 100
+    epochs: Annotated[int, Meta(ge=1, le=1000)] = 10
+    components: _Positive | None = None
+    proximal: Annotated[float, Meta(ge=0, le=10)] = 0.01
+
+    manual_tasks: bool = False
+    task_quorum: _Share = 0.8
+    task_quiet: _Seconds = 2.0
+    task_spacing: _Seconds = 10.0
+    task_deadline: _Seconds = 30.0
+    round_deadline: _Seconds | None = None
+    network_deadline: _Seconds = 3600.0
+
+    heartbeat: Annotated[float, Meta(gt=0, le=3600)] = 30.0
+    max_classes: Annotated[int, Meta(ge=1, le=limits.CLASSES)] = 2000
+    max_strangers: _Positive = 256
+    max_transfers: _Positive = 128
+    request_rate: Annotated[float, Meta(gt=0)] = 50.0
+
+
+def make_settings(values: dict[str, Any], source: str = "The settings") -> Settings:
+    """Check `values`. `source` names them in an error."""
+    for key in values.keys() - set(Settings.__struct_fields__):
+        similar = difflib.get_close_matches(key, Settings.__struct_fields__, n=1)
+        hint = f"Did you mean {similar[0]!r}?" if similar else "docs/serving.md lists the keys."
+        raise InputError(f"{source}: {key!r} is not a setting. {hint}")
+    if values.get("method") not in (None, *METHOD_NAMES):
+        choices = ", ".join(METHOD_NAMES)
+        raise InputError(f"{source}: {values['method']!r} is not a method. Choose from {choices}.")
+    try:
+        return msgspec.convert(values, Settings)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source}: {error}. See docs/serving.md.") from None
+
+
+def read_values(file: Path) -> dict[str, Any]:
+    """The checked content of a TOML file. Its paths are relative to the file."""
+    try:
+        values = tomllib.loads(file.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is not TOML in UTF-8: {error}.") from None
+    make_settings(values, str(file))
+    paths = {key: str(file.parent / Path(values[key]).expanduser()) for key in _PATHS if key in values}
+    return values | paths

@@ -1,0 +1,1 @@
+"""The aggregator's state, in SQLite or PostgreSQL. Functions run in the caller's transaction."""

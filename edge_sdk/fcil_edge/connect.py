@@ -1,0 +1,108 @@
+"""Opening a link to the aggregator, which proves who it is before any secret is sent."""
+
+import asyncio
+import functools
+import logging
+import socket
+import ssl
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus
+
+from fcil_proto import limits
+from fcil_proto.errors import RefusedError
+from fcil_proto.joincode import JoinCode, fingerprint, host_and_port, to_url
+from fcil_proto.link import WEBSOCKET_OPTIONS, Link
+from fcil_proto.meter import Meter, MeteredSocket
+
+HANDSHAKE_SECONDS = 60.0
+_TCP_SECONDS = 15.0
+# Its debug lines show the bytes of each frame, secrets included, so it is outside the log tree.
+_SILENT = logging.Logger("fcil_edge.websocket", logging.CRITICAL)
+_SILENT.disabled = True
+
+
+async def fetch_authority(code: JoinCode, meter: Meter) -> bytes:
+    """The certificate whose fingerprint is in the code. The request holds nothing secret."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    try:
+        connection, _ = await _open(f"{code.url.rstrip('/')}/ca.pem", code, context, meter)
+        connection.transport.abort()
+    except InvalidStatus as reply:
+        if reply.response.status_code != 200:
+            raise
+        if fingerprint(pem := bytes(reply.response.body)) == code.authority:
+            return pem
+    raise _impostor(code, "its certificate authority is not the one in the join code")
+
+
+async def open_link(code: JoinCode, authority: bytes, meter: Meter) -> Link:
+    """Connect, trusting `authority` alone or, if it is empty, the system's authorities."""
+    try:
+        connection, metered = await _open(code.url, code, _context(authority), meter)
+    except ssl.SSLCertVerificationError as error:
+        raise _impostor(code, error.verify_message) from None
+    except InvalidStatus as reply:
+        if reply.response.status_code == 400:
+            reason = f"{code.url} does not speak this version of the protocol. Upgrade fcil."
+            raise RefusedError("version", reason) from None
+        raise
+    return Link(connection, metered, limits.MESSAGE_BYTES)
+
+
+@functools.lru_cache(maxsize=4)
+def _context(authority: bytes) -> ssl.SSLContext:
+    return ssl.create_default_context(cadata=authority.decode() or None)
+
+
+async def _open(
+    url: str, code: JoinCode, context: ssl.SSLContext, meter: Meter
+) -> tuple[ClientConnection, MeteredSocket]:
+    host, port = host_and_port(to_url(url))
+    secure = urlsplit(url).scheme == "wss"
+    metered = await _dial(host, port, meter)
+    try:
+        # Given a socket, websockets uses no proxy and follows no redirect.
+        connection = await connect(
+            url,
+            sock=metered,
+            ssl=context if secure else None,
+            server_hostname=(code.hostname or host) if secure else None,
+            open_timeout=HANDSHAKE_SECONDS,
+            user_agent_header=None,
+            logger=_SILENT,
+            **WEBSOCKET_OPTIONS,
+        )
+    except BaseException:
+        # The transport, if one was made, lets go of the socket in the loop's next pass.
+        asyncio.get_running_loop().call_soon(metered.close)
+        raise
+    return connection, metered
+
+
+async def _dial(host: str, port: int, meter: Meter) -> MeteredSocket:
+    loop = asyncio.get_running_loop()
+    failure = OSError(f"{host} has no address")
+    for family, kind, protocol, _, address in await loop.getaddrinfo(
+        host, port, type=socket.SOCK_STREAM
+    ):
+        try:
+            with socket.socket(family, kind, protocol) as plain:
+                plain.setblocking(False)
+                async with asyncio.timeout(_TCP_SECONDS):
+                    await loop.sock_connect(plain, address)
+                return MeteredSocket(plain, meter, on_device=True)
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def _impostor(code: JoinCode, why: str) -> RefusedError:
+    return RefusedError(
+        "certificate",
+        f"The server at {code.url} is not this fleet's aggregator ({why}), so it was told "
+        "nothing. Check the address and this device's clock.",
+    )

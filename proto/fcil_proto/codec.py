@@ -1,0 +1,25 @@
+"""The one encoder and the one strict decoder."""
+
+import msgspec
+
+from fcil_proto.errors import ProtocolError
+from fcil_proto.messages import AnyMessage, Message
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes) -> Message:
+    """Unknown types and fields, wrong types, sizes and shapes, and NaN are all refused."""
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"A message is malformed: {str(error)[:300]}") from None
+
+
+def kind_of(message: Message) -> str:
+    """The message's `type` on the wire."""
+    return str(message.__struct_config__.tag)

@@ -1,0 +1,94 @@
+"""Join codes: one string that says where the aggregator is, how to trust it, and lets a device in."""
+
+import base64
+import hashlib
+import ipaddress
+import zlib
+from urllib.parse import urlsplit
+
+import msgspec
+
+from fcil_proto.errors import InputError
+
+_PREFIX = "fcil1-"
+DEFAULT_PORT = 8765
+FLEET_HOSTNAME = "aggregator.fcil"
+"""The name in certificates from the fleet's own authority, whatever the address."""
+
+
+class JoinCode(msgspec.Struct, array_like=True, frozen=True):
+    """`authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
+
+    `hostname` is the name that the certificate must carry, or empty for the host in `url`.
+    """
+
+    url: str
+    secret: bytes
+    authority: bytes = b""
+    hostname: str = ""
+
+    def __repr__(self) -> str:
+        return f"JoinCode({self.url!r})"
+
+    def text(self) -> str:
+        """The code as it is pasted."""
+        body = msgspec.msgpack.encode(self)
+        checked = body + zlib.crc32(body).to_bytes(4, "big")
+        return _PREFIX + base64.urlsafe_b64encode(checked).decode().rstrip("=")
+
+    @classmethod
+    def parse(cls, text: str) -> "JoinCode":
+        """Read a pasted code, which may have picked up quotes, spaces or line breaks."""
+        text = "".join(text.split()).strip("\ufeff'\"“”‘’")  # noqa: RUF001
+        try:
+            checked = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
+            body = checked[:-4]
+            if zlib.crc32(body).to_bytes(4, "big") != checked[-4:]:
+                raise ValueError("checksum")
+            return msgspec.msgpack.decode(body, type=cls)
+        except (ValueError, msgspec.DecodeError):
+            raise InputError(
+                "The join code is cut short or mistyped. Paste the whole line that "
+                f"`aggregator invite` prints, from {_PREFIX!r} on."
+            ) from None
+
+
+def fingerprint(pem: bytes) -> bytes:
+    """What a join code holds of an authority's certificate."""
+    return hashlib.sha256(pem).digest()
+
+
+def is_loopback(host: str) -> bool:
+    """Whether traffic to `host` stays on this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Split HOST:PORT or a websocket URL. A bare host has the default port."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        default = {"": DEFAULT_PORT, "ws": 80, "wss": 443}[parts.scheme]
+        if not parts.hostname:
+            raise ValueError("no host")
+        return parts.hostname, default if parts.port is None else parts.port
+    except (ValueError, KeyError):
+        raise InputError(
+            f"{address!r} is not an address. Write HOST:PORT, [IPV6]:PORT or a wss:// URL."
+        ) from None
+
+
+def address_of(host: str, port: int) -> str:
+    """HOST:PORT, with brackets around an IPv6 host."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def to_url(address: str, scheme: str = "wss") -> str:
+    """The URL for an address. Clear text is for loopback alone."""
+    host, port = host_and_port(address)
+    url = address if "://" in address else f"{scheme}://{address_of(host, port)}"
+    if urlsplit(url).scheme == "ws" and not is_loopback(host):
+        raise InputError(f"{url} would send clear text off this machine. Use a wss:// address.")
+    return url

@@ -1,0 +1,23 @@
+"""The protocol's limits. Each is set well above real use; docs/protocol.md lists them."""
+
+CHUNK_BYTES = 64 * 1024
+"""The extractor file is fetched in slices of this size."""
+PART_BYTES = 256 * 1024
+"""A longer message travels in parts of this size."""
+FRAME_BYTES = PART_BYTES + 64
+FRAGMENT_BYTES = 8 * 1024
+"""The most that the aggregator hands to TLS at once: a link's buffer never shrinks again."""
+HELLO_BYTES = 64 * 1024
+"""The most that a device may send before it is admitted."""
+REQUEST_BYTES = 1024 * 1024
+"""The most that a device may send in one message, unless a round asked for more."""
+MESSAGE_BYTES = 512 * 1024 * 1024
+
+CLASSES = 10_000
+FEATURES = 8192
+GROUPS = 256
+"""Groups in one contribution."""
+GROUP_IMAGES = 100_000
+"""The most images that one group may claim."""
+MAGNITUDE = 1e6
+"""No value of an array may be larger. It keeps every sum and square finite in float32."""

@@ -1,0 +1,127 @@
+"""Counting the bytes that really cross a socket, TLS and framing included."""
+
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from fcil_proto.limits import FRAGMENT_BYTES
+
+_TASKS_KEPT = 200
+
+
+class Bytes(msgspec.Struct, gc=False):
+    """Bytes from the device's side: `up` to the aggregator, `down` from it."""
+
+    up: int = 0
+    down: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.up + self.down
+
+    def __add__(self, other: "Bytes") -> "Bytes":
+        return Bytes(self.up + other.up, self.down + other.down)
+
+    def __sub__(self, other: "Bytes") -> "Bytes":
+        return Bytes(self.up - other.up, self.down - other.down)
+
+    def add(self, up: bool, count: int) -> None:
+        if up:
+            self.up += count
+        else:
+            self.down += count
+
+
+class Traffic(msgspec.Struct):
+    """Socket bytes in all, by message kind and by task.
+
+    The kind `link` is what no message accounts for: handshakes, heartbeats and cut transfers.
+    """
+
+    total: Bytes
+    by_kind: dict[str, Bytes]
+    by_task: dict[int, Bytes]
+
+
+class Meter:
+    """The running counts of one side."""
+
+    def __init__(self) -> None:
+        self._task = 0
+        self.total = Bytes()
+        self._by_kind: defaultdict[str, Bytes] = defaultdict(Bytes)
+        self._by_task: defaultdict[int, Bytes] = defaultdict(Bytes)
+
+    def begin_task(self, task: int) -> None:
+        """Count bytes towards `task` from now on."""
+        self._task = task
+        while len(self._by_task) > _TASKS_KEPT:
+            del self._by_task[min(self._by_task)]
+
+    def count_bytes(self, up: bool, count: int) -> None:
+        self.total.add(up, count)
+        self._by_task[self._task].add(up, count)
+
+    def count_message(self, up: bool, kind: str, count: int) -> None:
+        self._by_kind[kind].add(up, count)
+
+    def traffic(self) -> Traffic:
+        """A copy of the counts, which any thread may take."""
+        kinds = {kind: count + Bytes() for kind, count in self._by_kind.copy().items()}
+        tasks = {task: count + Bytes() for task, count in self._by_task.copy().items()}
+        total = self.total + Bytes()
+        rest = total - sum(kinds.values(), Bytes())
+        return Traffic(total, kinds | {"link": Bytes(max(rest.up, 0), max(rest.down, 0))}, tasks)
+
+
+def wire_size(payload: int, *, up: bool, tls: bool) -> int:
+    """Socket bytes for one websocket message (RFC 6455 section 5.2; RFC 8446 section 5.2)."""
+    if tls and not up and payload > FRAGMENT_BYTES:
+        whole, rest = divmod(payload - 1, FRAGMENT_BYTES)
+        sizes = [FRAGMENT_BYTES] * whole + [rest + 1, 0]
+        return sum(wire_size(size, up=up, tls=tls) for size in sizes)
+    frame = payload + (2 if payload < 126 else 4 if payload < 65536 else 10) + 4 * up
+    return frame + 22 * -(-frame // 16384) * tls
+
+
+class MeteredSocket(socket.socket):
+    """A socket that counts. asyncio's selector loop moves every byte through these methods."""
+
+    def __init__(self, plain: socket.socket, meter: Meter, *, on_device: bool) -> None:
+        super().__init__(plain.family, plain.type, plain.proto, plain.detach())
+        self.setblocking(False)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.meter = meter
+        self.on_device = on_device
+        self.bytes = Bytes()
+        self.last_sent = self.last_received = time.monotonic()
+
+    def _sent(self, count: int) -> int:
+        self.last_sent = time.monotonic()
+        self.bytes.add(self.on_device, count)
+        self.meter.count_bytes(self.on_device, count)
+        return count
+
+    def _received(self, count: int) -> int:
+        self.last_received = time.monotonic()
+        self.bytes.add(not self.on_device, count)
+        self.meter.count_bytes(not self.on_device, count)
+        return count
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        return self._sent(super().send(data, flags))
+
+    def sendmsg(self, buffers: Iterable[Any], *arguments: Any) -> int:
+        return self._sent(super().sendmsg(buffers, *arguments))
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        data = super().recv(size, flags)
+        self._received(len(data))
+        return data
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        return self._received(super().recv_into(buffer, nbytes, flags))
