@@ -7,7 +7,7 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TypeAlias
 
@@ -189,8 +189,9 @@ def _identify(file: BinaryIO) -> Image.Image:
         from pillow_heif import HeifImageFile
     except ModuleNotFoundError:
         raise MissingExtraError("pillow_heif, which reads HEIC,", "heic") from None
-    image: Image.Image = HeifImageFile(file)  # Registering the plugin would alter the host app.
-    return image
+    # Called directly, since registering the plugin would alter the host app's Pillow.
+    reader: Callable[[BinaryIO], Image.Image] = HeifImageFile
+    return reader(file)
 
 
 def _decode(image: ImageSource, size: int) -> Image.Image:

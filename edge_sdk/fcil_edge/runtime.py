@@ -69,9 +69,9 @@ class Session:
                 binding.bind_cpu_input(INPUT, images)
                 binding.bind_output(OUTPUT)
                 self._session.run_with_iobinding(binding)
-                [features] = binding.copy_outputs_to_cpu()
+                features = binding.copy_outputs_to_cpu()[0]
             else:
-                [features] = self._session.run([OUTPUT], {INPUT: images})
+                features = self._session.run([OUTPUT], {INPUT: images})[0]
         except Exception as error:
             raise ExtractorError(f"The extractor failed to run: {error}") from error
         return features

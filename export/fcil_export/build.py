@@ -1,7 +1,7 @@
 """The last steps of every export: lower the precision, check the features, write the file."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, get_args
@@ -14,8 +14,8 @@ from fcil_edge.extractor import Extractor
 from fcil_edge.images import ImageSource, Pixels, is_single_image, prepare
 from fcil_edge.runtime import Features
 from fcil_export.package import package
-from fcil_export.precision import int8_candidates
-from fcil_export.settings import MIN_COSINE
+from fcil_export.precision import candidates
+from fcil_export.settings import check_output
 from fcil_proto.errors import ExtractorError, ImageError, InputError
 from fcil_proto.extractor import MAX_SIZE, ExtractorInfo, Precision, Preprocessing
 from fcil_proto.files import write_atomically
@@ -23,7 +23,7 @@ from fcil_proto.files import write_atomically
 MIN_CALIBRATION = 8
 MAX_CALIBRATION = 256
 
-_REQUIRED_COSINE = {"float32": 0.9999, "fp16": 0.999, "int8": MIN_COSINE}
+_REQUIRED_COSINE = {"float32": 0.9999, "fp16": 0.999, "int8": 0.98}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,17 @@ class ExportReport:
     min_cosine: float
     checked_images: int
     unreadable: list[str]  # Why each skipped calibration image was skipped.
+
+    def __str__(self) -> str:
+        info = self.info
+        lines = [
+            *(f"Skipped: {reason}" for reason in self.unreadable),
+            f"Wrote {self.path}: {info.name}, {info.precision}, {info.dim} features, "
+            f"{self.file_bytes / 1e6:.1f} MB, feature space {info.space}.",
+            f"Cosine to the source network on {self.checked_images} images: "
+            f"mean {self.mean_cosine:.4f}, lowest {self.min_cosine:.4f}.",
+        ]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -78,11 +89,6 @@ class Recipe:
         return cls(output, name[:200], size, preprocessing, precision, pixels, unreadable)
 
 
-def check_output(output: Path) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"Cannot write {output}. Name a file in a folder that exists.")
-
-
 def build(
     graph: onnx.ModelProto, space: str, recipe: Recipe, reference: Callable[[Pixels], Features]
 ) -> ExportReport:
@@ -90,11 +96,8 @@ def build(
     held_out = len(recipe.pixels) // 4
     checking, calibrating = recipe.pixels[:held_out], recipe.pixels[held_out:]
     expected = np.concatenate([reference(image[None]) for image in checking])
-    candidates: Iterable[onnx.ModelProto] = [graph]
-    if recipe.precision == "int8":
-        candidates = int8_candidates(graph, calibrating)
     required, best = _REQUIRED_COSINE[recipe.precision], -1.0
-    for candidate in candidates:
+    for candidate in candidates(graph, recipe.precision, calibrating):
         model = package(
             candidate,
             name=recipe.name,
@@ -142,7 +145,8 @@ def _prepare_sample(
     if len(pixels) < MIN_CALIBRATION:
         raise InputError(
             f"Calibration needs at least {MIN_CALIBRATION} readable images, and found "
-            f"{len(pixels)}. Give a few hundred like the fleet's. {' '.join(unreadable[:1])}".strip()
+            f"{len(pixels)}. Give a few hundred like the fleet's."
+            + "".join(f" {reason}" for reason in unreadable[:1])
         )
     return np.array(pixels), unreadable
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import torch
 from torch import nn
@@ -12,13 +13,14 @@ from fcil_edge.runtime import Features
 from fcil_export.build import ExportReport, Recipe, build
 from fcil_export.graphs import with_pixel_input
 from fcil_export.networks import load_network
+from fcil_export.normalisation import Normalisation
 from fcil_export.package import DEFAULT_PREPROCESSING, space_id
 from fcil_export.settings import (
     DEFAULT_ARCHITECTURE,
     DEFAULT_SIZE,
     DEFAULT_WEIGHTS,
     FeatureSet,
-    Normalisation,
+    first_line,
 )
 from fcil_export.tracing import trace, weights_of
 from fcil_proto.errors import InputError
@@ -40,6 +42,8 @@ def export_extractor(
 
     The precision is int8 if there are `calibration` images, and float32 if not.
     """
+    if features not in get_args(FeatureSet):
+        raise InputError(f"The features must be last, wide or fast, not {features!r}.")
     name = f"{Path(weights).name} {features} {size}px"
     recipe = Recipe.checked(output, name, size, preprocessing, calibration, precision)
     network = load_network(weights, architecture, size, features)
@@ -63,22 +67,20 @@ def export_module(
     A copy is exported in evaluation mode, so `module` keeps its mode and its device.
     """
     recipe = Recipe.checked(output, name, size, preprocessing, calibration, precision)
-    normalisation = Normalisation(tuple(map(float, mean)), tuple(map(float, std)))
+    normalisation = Normalisation.of(mean, std)
     return _export(copy.deepcopy(module).cpu().float().eval(), normalisation, recipe)
 
 
 def _export(module: nn.Module, normalisation: Normalisation, recipe: Recipe) -> ExportReport:
-    mean = torch.tensor(normalisation.mean).view(3, 1, 1)
-    std = torch.tensor(normalisation.std).view(3, 1, 1)
-
     @torch.no_grad()
     def reference(pixels: Pixels) -> Features:
-        images = (torch.tensor(pixels).permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
+        images = torch.from_numpy(normalisation.apply(pixels)).permute(0, 3, 1, 2).contiguous()
         try:
             features = module(images)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
-                f"The network cannot run at {recipe.size} px: {error}. Choose another size."
+                f"The network cannot run at {recipe.size} px ({first_line(error)}). "
+                "Choose another size."
             ) from error
         if not isinstance(features, torch.Tensor) or features.ndim != 2:
             raise InputError("The module must return one tensor [N, dim]. Pool its output.")

@@ -1,17 +1,39 @@
-"""Edits to ONNX graphs that do not change what a network computes."""
+"""Putting ONNX steps before and after a network."""
 
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from fcil_export.settings import Normalisation
+from fcil_export.normalisation import Normalisation
+from fcil_export.settings import Layout
 from fcil_proto.extractor import INPUT, OUTPUT
 
 OPSET = 18
+_IR_VERSION = 10  # Old enough for every supported onnxruntime.
 
-Layout = Literal["nchw", "nhwc"]
+
+class Steps:
+    """Nodes and their constants, with names made under one prefix."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def add(self, op: str, *inputs: str | NDArray[Any], output: str = "", **attributes: Any) -> str:
+        """Append a node, whose inputs are tensor names or constants. Returns its output's name."""
+        name = f"{self._prefix}/{op}{len(self.nodes)}"
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        self.nodes.append(helper.make_node(op, names, [output or name], name, **attributes))
+        return output or name
+
+    def _constant(self, value: NDArray[Any]) -> str:
+        name = f"{self._prefix}/constant{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(value, name))
+        return name
 
 
 def with_pixel_input(
@@ -23,43 +45,34 @@ def with_pixel_input(
 ) -> onnx.ModelProto:
     """`network`, which takes normalised floats, behind an extractor's input and output."""
     model = onnx.compose.add_prefix(network, "net/")
-    graph = model.graph
-    shape = (1, 3, 1, 1)
-    constants = {
-        "mean": (255 * np.reshape(normalisation.mean, shape)).astype(np.float32),
-        "gain": (1 / (255 * np.reshape(normalisation.std, shape))).astype(np.float32),
-    }
-    # Channels go first at once: broadcasting over a last axis of three is slow.
-    steps: list[tuple[str, list[str], dict[str, object]]] = [
-        ("Transpose", [], {"perm": [0, 3, 1, 2]}),
-        ("Cast", [], {"to": TensorProto.FLOAT}),
-        ("Sub", ["mean"], {}),
-        ("Mul", ["gain"], {}),
-    ]
+    inner = model.graph
+    before = Steps("pixels")
+    # Whole rows are normalised at once: broadcasting over an axis of three is many times slower.
+    x = before.add("Reshape", INPUT, np.array([0, size, size * 3]))
+    x = before.add("Cast", x, to=TensorProto.FLOAT)
+    x = before.add("Sub", x, np.tile(normalisation.mean, size).astype(np.float32) * 255)
+    x = before.add("Mul", x, 1 / (np.tile(normalisation.std, size).astype(np.float32) * 255))
+    x = before.add("Reshape", x, np.array([0, size, size, 3]))
     if bgr:
-        constants["bgr"] = np.array([2, 1, 0])
-        steps.append(("Gather", ["bgr"], {"axis": 1}))
-    if layout == "nhwc":
-        steps.append(("Transpose", [], {"perm": [0, 2, 3, 1]}))
-    names = [INPUT, *(f"pixels/{i}" for i in range(1, len(steps))), graph.input[0].name]
-    nodes = [
-        helper.make_node(op, [names[i], *inputs], [names[i + 1]], f"pixels/{op}{i}", **attributes)  # type: ignore[arg-type]
-        for i, (op, inputs, attributes) in enumerate(steps)
-    ]
-    nodes += [*graph.node, helper.make_node("Flatten", [graph.output[0].name], [OUTPUT], "flat")]
-    wrapped = helper.make_graph(
-        nodes,
+        x = before.add("Gather", x, np.array([2, 1, 0]), axis=3)
+    order = [0, 3, 1, 2] if layout == "nchw" else [0, 1, 2, 3]
+    before.add("Transpose", x, perm=order, output=inner.input[0].name)
+    after = Steps("pooled")
+    after.add("Flatten", inner.output[0].name, output=OUTPUT)
+    graph = helper.make_graph(
+        [*before.nodes, *inner.node, *after.nodes],
         "extractor",
         [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, ["N", size, size, 3])],
         [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["N", "dim"])],
-        [*graph.initializer, *(numpy_helper.from_array(v, k) for k, v in constants.items())],
+        [*before.constants, *inner.initializer],
     )
-    for node in wrapped.node:  # torch leaves stack traces with local paths here.
-        node.ClearField("metadata_props")
-        node.ClearField("doc_string")
+    parts: list[onnx.NodeProto | onnx.TensorProto] = [*graph.node, *graph.initializer]
+    for part in parts:  # torch leaves stack traces with local paths here.
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
     return helper.make_model(
-        wrapped,
-        ir_version=10,
+        graph,
+        ir_version=_IR_VERSION,
         opset_imports=model.opset_import,
         functions=model.functions,
         producer_name="fcil",

@@ -10,7 +10,8 @@ import torch
 from timm.models import ResNet, VisionTransformer, load_state_dict, parse_model_name
 from torch import Tensor, nn
 
-from fcil_export.settings import FeatureSet, Normalisation
+from fcil_export.normalisation import Normalisation
+from fcil_export.settings import FeatureSet, first_line
 from fcil_proto.errors import InputError
 
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
@@ -23,7 +24,7 @@ class Network:
 
 
 class ResNetFeatures(nn.Module):
-    """The pooled output of a timm or torchvision ResNet's last block.
+    """The pooled output of a timm ResNet's last block.
 
     `wide` puts before it those of stages 2 and 3 and of stage 4's last block but one, which
     the network computes anyway. `fast` is `wide` without the last block.
@@ -31,7 +32,7 @@ class ResNetFeatures(nn.Module):
 
     def __init__(self, resnet: Any, features: FeatureSet) -> None:
         super().__init__()
-        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, nn.ReLU(), resnet.maxpool)
+        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
         *first, last = resnet.layer4
         stages = [nn.Sequential(resnet.layer1, resnet.layer2), resnet.layer3]
         stages += [nn.Sequential(*first)] if first else []
@@ -76,14 +77,15 @@ class StageFeatures(nn.Module):
 def load_network(weights: str, architecture: str, size: int, features: FeatureSet) -> Network:
     """`weights` is a timm name, or a checkpoint file of the timm model `architecture`."""
     if Path(weights).is_file():
-        model = _create(architecture, size, pretrained=False)
+        model = _create(architecture, pretrained=False)
         _load_checkpoint(model, weights, architecture)
     elif weights.endswith(_WEIGHT_FILES):
         raise InputError(f"The checkpoint {weights} does not exist. Check the path.")
     else:
-        model = _create(weights, size, pretrained=True)
-    config = model.pretrained_cfg
-    normalisation = Normalisation(tuple(config["mean"]), tuple(config["std"]))
+        model = _create(weights, pretrained=True)
+    if hasattr(model, "set_input_size"):  # Transformers resample their position tables.
+        model.set_input_size(img_size=(size, size))
+    normalisation = Normalisation.of(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return Network(_with_features(model, features).eval(), normalisation)
 
 
@@ -102,18 +104,15 @@ def _with_features(model: Any, features: FeatureSet) -> nn.Module:
     return StageFeatures(model)
 
 
-def _create(name: str, size: int, *, pretrained: bool) -> Any:
+def _create(name: str, *, pretrained: bool) -> Any:
     name = name.removeprefix("timm/")
     if "/" in name and parse_model_name(name)[0] is None:
         name = f"hf-hub:{name}"
     try:
-        with torch.device("meta"):  # Only to read the configuration: no weights are made.
-            fixed = timm.create_model(name).pretrained_cfg.get("fixed_input_size")  # type: ignore[union-attr, operator]
-        options: dict[str, Any] = {"img_size": size} if fixed else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        return timm.create_model(name, pretrained=pretrained, num_classes=0)
     except Exception as error:  # timm, the hub client and its HTTP library each have their own.
         raise InputError(
-            f"Cannot load the model {name}: {error} Give a timm name such as "
+            f"Cannot load the model {name} ({first_line(error)}). Give a timm name such as "
             "timm/resnet18.tv_in1k and check the network, or give a local file."
         ) from error
 
@@ -123,7 +122,7 @@ def _load_checkpoint(model: Any, path: str, architecture: str) -> None:
         state = load_state_dict(path, weights_only=True)
     except Exception as error:
         unsafe = isinstance(error, pickle.UnpicklingError)
-        reason = "it holds more than tensors, or is no checkpoint" if unsafe else error
+        reason = "it holds more than tensors, or is no checkpoint" if unsafe else first_line(error)
         raise InputError(
             f"Cannot read {path}: {reason}. Save the model's state_dict() with torch.save "
             "or safetensors."

@@ -38,8 +38,9 @@ def package(
     `space`, the graph has a feature space of its own.
     """
     pixels = probe_image()
-    batch = prepare(pixels, size, preprocessing)[None]
-    features = Session(graph.SerializeToString()).run(batch)
+    prepared = prepare(pixels, size, preprocessing)
+    session = Session(graph.SerializeToString())
+    features = session.run(prepared[None])
     if features.ndim != 2 or features.dtype != np.float32 or not np.isfinite(features).all():
         raise ExtractorError(
             "The network must give one row of finite float32 features an image, and gives "
@@ -53,7 +54,7 @@ def package(
         precision=precision,
         preprocessing=preprocessing,
         probe=Probe(pixels.tobytes(), features[0].astype("<f4").tobytes()),
-        batchable=all(node.op_type != "DynamicQuantizeLinear" for node in graph.graph.node),
+        batchable=_is_batchable(session, prepared),
     )
     stamped = onnx.ModelProto()
     stamped.CopyFrom(graph)
@@ -61,6 +62,18 @@ def package(
     model: bytes = stamped.SerializeToString()
     read_info(model)  # Limits are checked on reading.
     return model
+
+
+def _is_batchable(session: Session, image: Pixels) -> bool:
+    """Whether the graph takes a batch, and gives each image what it would get alone."""
+    images = np.array([image, 255 - image, image // 8])
+    alone = np.concatenate([session.run(one[None]) for one in images])
+    try:
+        together = session.run(images)
+    except ExtractorError:
+        return False
+    tolerance = 1e-4 * np.abs(alone).max()
+    return together.shape == alone.shape and np.allclose(together, alone, rtol=0, atol=tolerance)
 
 
 def space_id(network: Iterable[bytes], *settings: object) -> str:

@@ -9,7 +9,11 @@ import torch
 from torch import nn
 
 from fcil_export.graphs import OPSET
+from fcil_export.settings import first_line
 from fcil_proto.errors import InputError
+
+# A training counter, and tables whose resampling to the input size rounds by processor.
+_INCIDENTAL = ("num_batches_tracked", "pos_embed", "relative_position_bias_table")
 
 
 def trace(module: nn.Module, size: int) -> onnx.ModelProto:
@@ -29,9 +33,9 @@ def trace(module: nn.Module, size: int) -> onnx.ModelProto:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise InputError(
-            f"torch cannot export this network: {cause} Try another, or pass an ONNX file."
+            f"torch cannot export this network ({cause}). Try another, or pass an ONNX file."
         ) from error
     finally:
         logger.setLevel(level)
@@ -43,5 +47,5 @@ def trace(module: nn.Module, size: int) -> onnx.ModelProto:
 def weights_of(module: nn.Module) -> Iterator[bytes]:
     """The module's tensors in order. Unlike its graph, they are the same on every export."""
     for key, tensor in module.state_dict().items():
-        if not key.endswith("num_batches_tracked"):
+        if not any(part in key for part in _INCIDENTAL):
             yield tensor.numpy().tobytes()

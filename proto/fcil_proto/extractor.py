@@ -56,7 +56,7 @@ class ExtractorInfo(msgspec.Struct, frozen=True, kw_only=True):
     precision: Precision
     preprocessing: Preprocessing
     probe: Probe
-    # False when a batch changes its members' features, as ranges measured at run time do.
+    # False when the graph takes one image only, or a batch would change its members' features.
     batchable: bool = True
 
     def __post_init__(self) -> None:
@@ -80,7 +80,7 @@ def read_info(model: bytes) -> ExtractorInfo:
         raise ExtractorError(
             "The extractor is not a whole ONNX file. Copy it again, or make one with fcil-export."
         ) from None
-    key = METADATA_KEY.encode()
+    key = memoryview(METADATA_KEY.encode())
     text = next((entry.get(_VALUE) for entry in entries if entry.get(_KEY) == key), None)
     if text is None:
         raise ExtractorError(

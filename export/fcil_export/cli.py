@@ -1,0 +1,131 @@
+"""The `fcil-export` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from fcil_export.settings import (
+    DEFAULT_ARCHITECTURE,
+    DEFAULT_SIZE,
+    DEFAULT_WEIGHTS,
+    FeatureSet,
+    Layout,
+)
+from fcil_proto.command import positive, run
+from fcil_proto.errors import InputError
+from fcil_proto.extractor import Fit, Interpolation, Precision, Preprocessing
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run(_parser(), "export", argv)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fcil-export",
+        description="Write one verified ONNX file: a fleet's extractor, or a whole classifier.",
+        # Only what was given is passed on, so that options which do not apply can be refused.
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.set_defaults(run=_export)
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    add(
+        "--weights",
+        metavar="HUB_NAME_OR_FILE",
+        help=f"a timm model, a checkpoint, or your own .onnx model (default: {DEFAULT_WEIGHTS})",
+    )
+    add("--size", type=positive, metavar="N", help=f"input side in px (default: {DEFAULT_SIZE})")
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FOLDER",
+        help="a few hundred images like the fleet's; makes the extractor int8",
+    )
+    add(
+        "--features",
+        choices=get_args(FeatureSet),
+        help="last: the final layer; wide (default): earlier stages too; "
+        "fast: wide, without a ResNet's last block",
+    )
+    add(
+        "--precision",
+        choices=get_args(Precision),
+        help="fp16 is for GPUs (default: int8 with --calibration, else float32)",
+    )
+    add(
+        "--fit",
+        choices=get_args(Fit),
+        help="crop (default) keeps an image's centre square; stretch keeps all of it",
+    )
+    add("--interpolation", choices=get_args(Interpolation), help="(default: bicubic)")
+    add(
+        "--architecture",
+        metavar="TIMM_NAME",
+        help=f"the model that a checkpoint belongs to (default: {DEFAULT_ARCHITECTURE})",
+    )
+
+    add = parser.add_argument_group(
+        "your own ONNX model", "It takes (pixel / 255 - mean) / std. Give --size, --mean and --std."
+    ).add_argument
+    add("--mean", type=float, nargs=3, metavar=("R", "G", "B"))
+    add("--std", type=float, nargs=3, metavar=("R", "G", "B"))
+    add("--layout", choices=get_args(Layout), help="the order of its axes (default: nchw)")
+    add("--bgr", action="store_true", help="it takes blue, green, red")
+
+    parser.add_argument_group("a classifier instead of an extractor").add_argument(
+        "--classifier",
+        type=Path,
+        metavar="DEVICE_STATE",
+        help="join the extractor and the fleet's head from a device's state folder",
+    )
+    return parser
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    options = dict(vars(arguments))
+    del options["run"]
+    if "classifier" in options:
+        _export_classifier(options)
+    else:
+        _export_extractor(options)
+
+
+def _export_classifier(options: dict[str, Any]) -> None:
+    state, output = options.pop("classifier"), options.pop("output")
+    _refuse(options, list(options), "with --classifier")
+    from fcil_export.classifier import export_classifier
+
+    print(f"Wrote {output}: {len(export_classifier(state, output))} classes.")
+
+
+def _export_extractor(options: dict[str, Any]) -> None:
+    from fcil_edge.folders import image_files
+
+    stated = {key: options.pop(key) for key in ("fit", "interpolation") if key in options}
+    options["preprocessing"] = Preprocessing(**stated)
+    if "calibration" in options:
+        options["calibration"] = image_files(options["calibration"])
+    weights = options.get("weights", DEFAULT_WEIGHTS)
+    if weights.lower().endswith(".onnx"):
+        _refuse(options, ["features", "architecture"], "to an ONNX model")
+        if not {"size", "mean", "std"} <= options.keys():
+            raise InputError("State the ONNX model's preprocessing with --size, --mean and --std.")
+        from fcil_export.own_model import export_onnx
+
+        report = export_onnx(Path(options.pop("weights")), **options)
+    else:
+        _refuse(options, ["mean", "std", "layout", "bgr"], "unless --weights is an ONNX model")
+        if not Path(weights).is_file():
+            _refuse(options, ["architecture"], "unless --weights is a checkpoint file")
+        from fcil_export.export import export_extractor
+
+        report = export_extractor(**options)
+    print(report)
+
+
+def _refuse(options: dict[str, Any], names: list[str], when: str) -> None:
+    for name in names:
+        if name in options:
+            raise InputError(f"--{name} does not apply {when}. Leave it out.")
