@@ -62,16 +62,15 @@ class Session:
 
     def run(self, images: NDArray[np.uint8]) -> Features:
         """uint8 [N, size, size, 3] to float32 [N, dim]."""
-        features: Features
         try:
             if self._cuda:
                 binding = self._session.io_binding()  # One a call, since threads share a session.
                 binding.bind_cpu_input(INPUT, images)
                 binding.bind_output(OUTPUT)
                 self._session.run_with_iobinding(binding)
-                features = binding.copy_outputs_to_cpu()[0]
+                outputs = binding.copy_outputs_to_cpu()
             else:
-                features = self._session.run([OUTPUT], {INPUT: images})[0]
+                outputs = self._session.run([OUTPUT], {INPUT: images})
         except Exception as error:
             raise ExtractorError(f"The extractor failed to run: {error}") from error
-        return features
+        return np.asarray(outputs[0])

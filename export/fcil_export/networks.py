@@ -1,10 +1,12 @@
 """Pretrained networks from timm, as modules from normalised images to features."""
 
 import pickle
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from timm.models import ResNet, VisionTransformer, load_state_dict, parse_model_name
@@ -23,29 +25,51 @@ class Network:
     normalisation: Normalisation
 
 
-class ResNetFeatures(nn.Module):
-    """The pooled output of a timm ResNet's last block.
+def _pool(maps: Tensor) -> Tensor:
+    """[N, C, H, W] to [N, C]: a mean whose weights fall, as a parabola, to zero at the edges.
 
-    `wide` puts before it those of stages 2 and 3 and of stage 4's last block but one, which
-    the network computes anyway. `fast` is `wide` without the last block.
+    Cells at an edge see mostly padding and background.
+    """
+    height, width = maps.shape[2:]
+    rows, columns = ([(i + 0.5) * (n - i - 0.5) for i in range(n)] for n in (height, width))
+    window = np.outer(rows, columns).reshape(1, -1)
+    # A row times a matrix: onnxruntime is many times slower at a matrix times a column.
+    return (maps.new_tensor(window / window.sum()) @ maps.flatten(2).mT).squeeze(1)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """Side by side, each with a root mean square of 1, or the largest would drown the rest."""
+    sizes = (part.norm(dim=1, keepdim=True) / part.shape[1] ** 0.5 for part in parts)
+    return torch.cat([x / size.clamp_min(1e-4) for x, size in zip(parts, sizes, strict=True)], 1)
+
+
+class ResNetFeatures(nn.Module):
+    """Pooled maps of a timm ResNet, which the network computes anyway.
+
+    `last` is the plain mean of the last block. `wide` joins stages 2 and 3 and the last two
+    blocks of stage 4. `fast` never runs the last block, and takes more of stage 3 instead.
     """
 
     def __init__(self, resnet: Any, features: FeatureSet) -> None:
         super().__init__()
-        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
-        *first, last = resnet.layer4
-        stages = [nn.Sequential(resnet.layer1, resnet.layer2), resnet.layer3]
-        stages += [nn.Sequential(*first)] if first else []
-        self.stages = nn.ModuleList(stages if features == "fast" else [*stages, last])
-        self.wide = features != "last"
+        stem = [resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool]
+        third, fourth = list(resnet.layer3), list(resnet.layer4)
+        self.taps: list[nn.Module] = []
+        if features == "wide":
+            self.taps = [resnet.layer2, third[-1], *fourth[-2:]]
+        elif features == "fast":
+            fourth.pop()
+            self.taps = [resnet.layer2, *third[-2:], third[-1].act1, *fourth[-1:]]
+        self.layers = nn.Sequential(*stem, resnet.layer1, resnet.layer2, *third, *fourth)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.stem(images)
-        pooled = []
-        for stage in self.stages:
-            maps = stage(maps)
-            pooled.append(maps.mean((2, 3)))
-        return torch.cat(pooled, 1) if self.wide else pooled[-1]
+        pooled: list[Tensor] = []
+        with ExitStack() as hooks:  # They do not stay, since the layers may be another model's.
+            for tap in self.taps:
+                hook = tap.register_forward_hook(lambda _, __, maps: pooled.append(_pool(maps)))
+                hooks.enter_context(hook)
+            final: Tensor = self.layers(images)
+        return _join(pooled) if pooled else final.mean((2, 3))
 
 
 class TokenFeatures(nn.Module):
@@ -70,8 +94,7 @@ class StageFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         final, stages = self.model.forward_intermediates(images)
-        pooled = [maps.mean((2, 3)) for maps in stages[-3:-1]]
-        return torch.cat([*pooled, self.model.forward_head(final)], 1)
+        return _join([*map(_pool, stages[-3:-1]), self.model.forward_head(final)])
 
 
 def load_network(weights: str, architecture: str, size: int, features: FeatureSet) -> Network:
