@@ -33,6 +33,12 @@ class Split:
         wanted = set(classes)
         return self.take(i for i, label in enumerate(self.labels) if label in wanted)
 
+    def spelled_as(self, classes: Iterable[str]) -> "Split":
+        """The images of `classes` whatever their letter case, with labels as `classes` has them."""
+        spelling = {name_key(name): name for name in classes}
+        shown = {label: spelling.get(name_key(label), "") for label in set(self.labels)}
+        return Split(self.images, [shown[label] for label in self.labels]).only(spelling.values())
+
     def members(self) -> dict[str, list[int]]:
         """The indices of each class's images."""
         members = defaultdict(list)
@@ -144,6 +150,4 @@ def _matched(name: str, train: Split, test: Split) -> Dataset:
             f"{name} has test images of {unknown[0]!r} but no training images. Add some, or remove "
             "that class from the test split."
         )
-    shown = {label: spelling[name_key(label)] for label in {*train.labels, *test.labels}}
-    train, test = (Split(s.images, [shown[label] for label in s.labels]) for s in (train, test))
-    return Dataset(name, train, test)
+    return Dataset(name, train.spelled_as(spelling.values()), test.spelled_as(spelling.values()))

@@ -1,0 +1,105 @@
+"""The options of `fcil-backbone`. What each subcommand does is in `commands`."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from fcil_backbone import options
+from fcil_backbone.presets import FCS_PRESETS
+from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study
+from fcil_proto import command
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="fcil-backbone",
+        description="Train an extractor: in one place by FCS, or across a fleet's devices.",
+    )
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_arguments, summary in (
+        ("fcs", _fcs, "train by FCS, and write an extractor and its prototypes"),
+        ("start", _start, "write the network that `aggregator train` starts from"),
+        ("device", _device, "run a device that trains the fleet's network on a folder"),
+        ("evaluate", _evaluate, "print the accuracy of a fleet's network on a folder"),
+        ("export", _export, "freeze a fleet's network into an extractor"),
+    ):
+        add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    parser.set_defaults(run=_run)
+    command.run(parser, "export", argv)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    getattr(import_module("fcil_backbone.commands"), arguments.command)(arguments)
+
+
+def _fcs(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    options.add_preset(parser, FCS_PRESETS)
+    parser.add_argument(
+        "--first-task-from",
+        type=Path,
+        metavar="DIR",
+        help="reuse the first task of another run, if it had the same data and settings",
+    )
+    options.add_features(parser)
+    options.add_hardware(parser)
+    options.add_settings(parser, Study, "data")
+    options.add_settings(parser, FcsTraining, "training")
+
+
+def _start(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--classes",
+        type=Path,
+        required=True,
+        metavar="PATH",
+        help="a text file with one class name a line, or a folder of class folders",
+    )
+    _add_output(parser, "a .safetensors file")
+    parser.add_argument("--seed", type=int, default=0, help="of the random weights")
+    options.add_recipe(parser)
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    _add_folder(parser)
+    parser.add_argument("--state", type=Path, required=True, metavar="DIR", help="its own folder")
+    parser.add_argument("--join", metavar="CODE", help="from `aggregator invite`, the first time")
+    parser.add_argument(
+        "--min-images",
+        type=command.positive,
+        default=MIN_GROUP,
+        metavar="N",
+        help="sit a round out with fewer images than this (default: %(default)s)",
+    )
+    options.add_hardware(parser)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    _add_network(parser)
+    _add_folder(parser)
+    options.add_processor(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    _add_network(parser)
+    _add_output(parser, "an .onnx file")
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FOLDER",
+        help="images like the fleet's, which make the extractor int8",
+    )
+    options.add_features(parser)
+
+
+def _add_network(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("network", type=Path, help="the file that `aggregator train` wrote")
+
+
+def _add_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="laid out as FOLDER/CLASS/image")
+
+
+def _add_output(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)

@@ -1,0 +1,128 @@
+"""Whole-network federated training: the file that an aggregator averages, and a device's part."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError, safe_open
+
+from fcil_backbone import losses
+from fcil_backbone.datasets import Split
+from fcil_backbone.hardware import Hardware
+from fcil_backbone.network import Network, load_pretrained
+from fcil_backbone.settings import MIN_GROUP, Recipe, check_classes, read_recipe, write_recipe
+from fcil_backbone.steps import forward, make_optimizer, shuffled_batches
+from fcil_proto.errors import InputError
+from fcil_proto.files import write_atomically
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FleetNetwork:
+    """A network, how devices are to train it, and the names of its classes."""
+
+    network: Network
+    recipe: Recipe
+    classes: list[str]
+
+    @classmethod
+    def start(
+        cls, recipe: Recipe, classes: list[str], seed: int = 0, weights: str | None = None
+    ) -> Self:
+        """A random network, or one whose extractor is the published ResNet-18 `weights`."""
+        check_classes(classes)
+        network = Network(recipe, len(classes))
+        network.initialise(seed % 2**64)
+        if weights is not None:
+            load_pretrained(network.extractor, weights)
+        return cls(network, recipe, classes)
+
+    def grown(self, classes: list[str], seed: int = 0) -> Self:
+        """The same network with fresh rows for more `classes`, to start a later task."""
+        larger = self.start(self.recipe, self.classes + classes, seed)
+        larger.network.inherit(self.network)
+        return larger
+
+    @classmethod
+    def received(cls, arrays: Mapping[str, np.ndarray], strings: Mapping[str, str]) -> Self:
+        recipe, classes = read_recipe(strings)
+        return cls(Network.from_arrays(arrays, recipe, len(classes)), recipe, classes)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "numpy") as file:
+                strings = file.metadata() or {}
+                arrays = file.get_tensors()
+        except (SafetensorError, OSError, TypeError) as error:
+            raise InputError(
+                f"Cannot read {path}: {error}. Give a file that fcil-backbone start or "
+                "aggregator train wrote."
+            ) from None
+        return cls.received(arrays, strings)
+
+    def write(self, path: Path) -> None:
+        strings = write_recipe(self.recipe, self.classes)
+        write_atomically(path, safetensors.numpy.save(self.network.arrays(), strings))
+
+
+def round_rate(recipe: Recipe, round: int, rounds: int) -> float:
+    """FCLPF's learning rate, which falls exponentially over a task. Rounds count from 0."""
+    return float(recipe.rate * (recipe.final_rate / recipe.rate) ** min(round / max(rounds, 1), 1))
+
+
+@dataclass
+class Trainer:
+    """Trains a fleet's network on this device's images: `Device(state, trainer=Trainer(...))`.
+
+    Images of classes that the network lacks are left out. With fewer than `min_images` left,
+    the device sits the round out, since its update would reveal too much about each.
+    """
+
+    images: Split
+    hardware: Hardware
+    min_images: int = MIN_GROUP
+
+    def train(
+        self,
+        arrays: dict[str, np.ndarray],
+        recipe: Mapping[str, str],
+        *,
+        round: int,
+        rounds: int,
+        seed: int,
+    ) -> dict[str, np.ndarray] | None:
+        """One round of FedAvg, or of FedProx if the recipe has a proximal weight."""
+        received = FleetNetwork.received(arrays, recipe)
+        settings, own = received.recipe, self.images.spelled_as(received.classes)
+        if len(own) < max(self.min_images, 2):  # Batch norm needs two.
+            _log.info("Round %d: sat out, with %d images of its classes.", round, len(own))
+            return None
+        network = received.network.place(self.hardware.processor)
+        pixels, labels = self.hardware.load(own, received.classes, settings.size)
+        optimizer = make_optimizer(network.parameters(), settings)
+        optimizer.param_groups[0]["lr"] = round_rate(settings, round, rounds)
+        generator = self.hardware.generator(seed, round)
+        start = network.weights().detach()
+        for _ in range(settings.epochs):
+            for batch in shuffled_batches(len(labels), settings.batch, generator):
+                step = forward(
+                    network, pixels[batch], labels[batch], settings, self.hardware, generator
+                )
+                loss = step.classification + settings.contrast * step.contrast
+                if settings.proximal:
+                    loss = loss + losses.proximal(network.weights(), start, settings.proximal)
+                optimizer.zero_grad()
+                torch.autograd.backward(loss)
+                optimizer.step()
+        if not network.is_finite():
+            _log.warning("Round %d: sat out, since training diverged. Lower the rate.", round)
+            return None
+        _log.info("Round %d of %d: trained on %d images.", round + 1, rounds, len(own))
+        return network.arrays()

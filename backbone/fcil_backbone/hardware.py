@@ -1,0 +1,65 @@
+"""Where training runs, and how images and random numbers get there."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fcil_backbone.datasets import Split
+from fcil_edge.images import prepare
+from fcil_proto.errors import InputError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A processor, and whether it trains in mixed precision."""
+
+    processor: torch.device
+    mixed: bool = False
+
+    @classmethod
+    def choose(cls, processor: str | None = None, precision: str | None = None) -> "Hardware":
+        """By default CUDA in bfloat16 if there is a GPU, and otherwise the CPU in float32."""
+        gpus = torch.cuda.device_count()
+        name = processor or ("cuda" if gpus else "cpu")
+        match = re.fullmatch(r"cpu|cuda(?::(0|[1-9][0-9]*))?", name)
+        if match is None:
+            raise InputError(f"{name!r} is not a processor. Give cpu, cuda or cuda:N.")
+        if name != "cpu" and int(match[1] or 0) >= gpus:
+            raise InputError(
+                f"There is no {name}: torch sees {gpus} GPUs. Check the driver and that torch is "
+                "a CUDA build, or use --processor cpu."
+            )
+        return cls(torch.device(name), precision == "bfloat16" if precision else name != "cpu")
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.processor.type, torch.bfloat16, enabled=self.mixed)
+
+    def generator(self, *seeds: int) -> torch.Generator:
+        """Random numbers on the processor that depend on `seeds` alone."""
+        return torch.Generator(self.processor).manual_seed(mix_seeds(*seeds))
+
+    def load(self, split: Split, classes: list[str], size: int) -> tuple[Tensor, Tensor]:
+        """Pixels (uint8 [N, 3, size, size]) and indices into `classes` [N], on the processor.
+
+        Images are prepared exactly as an exported extractor prepares them.
+        """
+        pixels = np.empty((len(split), size, size, 3), np.uint8)
+
+        def decode(index: int) -> None:
+            pixels[index] = prepare(split.images[index], size)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(decode, range(len(split))))
+        index_of = {name: index for index, name in enumerate(classes)}
+        labels = torch.tensor([index_of[label] for label in split.labels], dtype=torch.int64)
+        images = torch.from_numpy(pixels).to(self.processor).permute(0, 3, 1, 2)
+        return images, labels.to(self.processor)
+
+
+def mix_seeds(*seeds: int) -> int:
+    """One seed from several, such that neighbouring inputs give unrelated streams."""
+    return int(np.random.SeedSequence(seeds).generate_state(1)[0])

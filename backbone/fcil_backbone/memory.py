@@ -1,0 +1,61 @@
+"""What FCS keeps of the classes whose images are gone."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fcil_backbone.settings import MIN_GROUP
+from fcil_proto.files import write_atomically
+
+MAX_GROUPS = 32
+
+
+class Memory(NamedTuple):
+    """The means of disjoint groups of each class's features. Their weighted mean is its prototype.
+
+    The calibration network is affine, so carrying the groups carries the prototypes exactly.
+    """
+
+    means: Tensor  # [G, D]
+    counts: Tensor  # [G]
+    labels: Tensor  # [G]
+    variances: Tensor  # [C], each averaged over the dimensions
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor) -> "Memory":
+        """FCS's omega, from features [N, D] of classes [N] with at least MIN_GROUP images each."""
+        groups, owners, variances = [], [], []
+        for label in sorted(set(labels.tolist())):
+            own = features[labels == label]
+            number = min(MAX_GROUPS, len(own) // MIN_GROUP)
+            # Dealt in turn, since neighbouring files are often near copies.
+            groups += [own[start::number] for start in range(number)]
+            owners += [label] * number
+            variances.append(own.var(0).mean())
+        return cls(
+            torch.stack([group.mean(0) for group in groups]),
+            labels.new_tensor([len(group) for group in groups]),
+            labels.new_tensor(owners),
+            torch.stack(variances),
+        )
+
+    def prototypes(self) -> Tensor:
+        """[C, D]"""
+        weights = nn.functional.one_hot(self.labels).T * self.counts
+        return weights / weights.sum(1, keepdim=True) @ self.means
+
+    @torch.no_grad()
+    def carried(self, calibration: nn.Module, new: "Memory") -> "Memory":
+        """FCS section 4.1: the calibrated old classes, and then the new ones."""
+        old = self._replace(means=calibration(self.means))
+        return Memory(*(torch.cat(pair) for pair in zip(old, new, strict=True)))
+
+    def write(self, path: Path, classes: list[str], space: str) -> None:
+        """The file that `aggregator serve --prototypes` starts a fleet from."""
+        tensors = {"means": self.means, "counts": self.counts, "labels": self.labels}
+        metadata = {"classes": json.dumps(classes), "space": space}
+        write_atomically(path, safetensors.torch.save(tensors, metadata))

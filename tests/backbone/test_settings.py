@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fcil_backbone.presets import FCS_PRESETS, FEDERATED_PRESETS
+from fcil_backbone.scenario import Scenario
+from fcil_backbone.settings import Recipe, read_recipe, write_recipe
+from fcil_proto.errors import InputError
+
+GOOD = write_recipe(Recipe(), ["cat", "dog"])
+
+
+@pytest.mark.parametrize("preset", FEDERATED_PRESETS.values(), ids=FEDERATED_PRESETS)
+def test_a_recipe_survives_as_strings(preset):
+    strings = write_recipe(preset.recipe, ["Ünï", "b"])
+    assert all(isinstance(value, str) for value in strings.values())
+    assert read_recipe(strings | {"round": "7"}) == (preset.recipe, ["Ünï", "b"])
+
+
+def test_presets_are_in_bounds_and_named_after_their_tasks():
+    for name, groups in [*FCS_PRESETS.items(), *FEDERATED_PRESETS.items()]:
+        assert all(group.changed() == group for group in groups)
+        assert name.split("-")[-1] in ("reduced", str(Scenario.parse(groups.study.scenario).later))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": "2"},
+        {"rate": "nan"},
+        {"rate": "inf"},
+        {"rate": "-1"},
+        {"epochs": "1000000"},
+        {"size": "100000"},
+        {"stem": "5"},
+        {"optimizer": "lion"},
+        {"surprise": "1"},
+        {"classes": '["cat", "CAT"]'},
+        {"classes": '["cat"]'},
+        {"classes": '["cat", ""]'},
+        {"classes": "[" * 100_000},
+    ],
+    ids=lambda change: str(change)[:30],
+)
+def test_a_bad_recipe_is_refused(change):
+    with pytest.raises(InputError, match="fcil-backbone start"):
+        read_recipe(GOOD | change)
+
+
+def test_no_field_of_a_recipe_falls_back_to_a_default():
+    for name in GOOD:
+        with pytest.raises(InputError, match=name):
+            read_recipe({key: value for key, value in GOOD.items() if key != name})
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from(sorted(GOOD)), st.text(max_size=8) | st.floats().map(str))
+def test_any_text_gives_a_recipe_in_bounds_or_a_named_error(name, text):
+    try:
+        recipe, _ = read_recipe(GOOD | {name: text})
+    except InputError:
+        return
+    assert recipe.changed() == recipe
