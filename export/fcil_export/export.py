@@ -12,7 +12,7 @@ from fcil_edge.images import ImageSource, Pixels
 from fcil_edge.runtime import Features
 from fcil_export.build import ExportReport, Recipe, build
 from fcil_export.graphs import with_pixel_input
-from fcil_export.networks import load_network
+from fcil_export.networks import load_network, wrong_size
 from fcil_export.normalisation import Normalisation
 from fcil_export.package import DEFAULT_PREPROCESSING, space_id
 from fcil_export.settings import (
@@ -20,7 +20,6 @@ from fcil_export.settings import (
     DEFAULT_SIZE,
     DEFAULT_WEIGHTS,
     FeatureSet,
-    first_line,
 )
 from fcil_export.tracing import trace, weights_of
 from fcil_proto.errors import InputError
@@ -78,10 +77,7 @@ def _export(module: nn.Module, normalisation: Normalisation, recipe: Recipe) -> 
         try:
             features = module(images)
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(
-                f"The network cannot run at {recipe.size} px ({first_line(error)}). "
-                "Choose another size."
-            ) from error
+            raise wrong_size(recipe.size, error) from error
         if not isinstance(features, torch.Tensor) or features.ndim != 2:
             raise InputError("The module must return one tensor [N, dim]. Pool its output.")
         return features.numpy()

@@ -107,9 +107,18 @@ def load_network(weights: str, architecture: str, size: int, features: FeatureSe
     else:
         model = _create(weights, pretrained=True)
     if hasattr(model, "set_input_size"):  # Transformers resample their position tables.
-        model.set_input_size(img_size=(size, size))
+        try:
+            model.set_input_size(img_size=(size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise wrong_size(size, error) from error
     normalisation = Normalisation.of(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return Network(_with_features(model, features).eval(), normalisation)
+
+
+def wrong_size(size: int, error: Exception) -> InputError:
+    return InputError(
+        f"The network cannot run at {size} px ({first_line(error)}). Choose another size."
+    )
 
 
 def _with_features(model: Any, features: FeatureSet) -> nn.Module:
@@ -144,7 +153,7 @@ def _load_checkpoint(model: Any, path: str, architecture: str) -> None:
     try:
         state = load_state_dict(path, weights_only=True)
     except Exception as error:
-        unsafe = isinstance(error, pickle.UnpicklingError)
+        unsafe = isinstance(error.__cause__ or error, pickle.UnpicklingError)
         reason = "it holds more than tensors, or is no checkpoint" if unsafe else first_line(error)
         raise InputError(
             f"Cannot read {path}: {reason}. Save the model's state_dict() with torch.save "

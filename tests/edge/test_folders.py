@@ -1,0 +1,83 @@
+import pytest
+from PIL import Image
+
+from fcil_edge.folders import class_folders, image_files
+from fcil_proto.errors import InputError
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "data"
+
+
+def put(root, *names):
+    """Write a real image under each name, so that only the name can keep it out."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(root / name, "PNG")
+
+
+def listed(root):
+    found = class_folders(root)
+    pairs = zip(found.paths, found.labels, strict=True)
+    return [(path.relative_to(root).as_posix(), label) for path, label in pairs]
+
+
+def test_what_systems_leave_behind_is_neither_image_nor_class(root):
+    put(root, "cat/a.png", "cat/.DS_Store", "cat/._a.png", "cat/Thumbs.db", "cat/.cache/b.png")
+    put(root, "__MACOSX/cat/a.png", ".git/a.png", ".DS_Store", "cat/@eaDir/a.png")
+    assert listed(root) == [("cat/a.png", "cat")]
+    assert image_files(root) == [root / "cat/a.png"]
+    assert class_folders(root).empty == class_folders(root).ignored == []
+
+
+def test_classes_come_back_as_named(root):
+    names = ["1", "10", "2", "007", "crème brûlée", "red fox", "猫", "кот", "v1.0"]
+    put(root, *(f"{name}/a.png" for name in names))
+    assert listed(root) == [(f"{name}/a.png", name) for name in sorted(names)]
+
+
+def test_images_count_whatever_their_extension_and_other_files_are_reported(root):
+    put(root, "cat/A.JPG", "cat/b", "cat/c.dat", "stray.png")
+    (root / "cat/notes.txt").write_text("not an image")
+    (root / "cat/damaged.jpg").write_text("kept, so that reading it says what is wrong")
+    found = class_folders(root)
+    assert [path.name for path in found.paths] == ["A.JPG", "b", "c.dat", "damaged.jpg"]
+    assert found.ignored == [root / "cat/notes.txt", root / "stray.png"]
+
+
+def test_an_empty_class_is_reported_and_shifts_nothing(root):
+    put(root, "ant/a.png", "bee/.DS_Store", "cat/a.png")
+    assert listed(root) == [("ant/a.png", "ant"), ("cat/a.png", "cat")]
+    assert class_folders(root).empty == ["bee"]
+
+
+def test_nested_folders_and_links_are_followed_without_looping(root, tmp_path):
+    put(tmp_path, "data/cat/2024/may/a.png", "other/dogs/b.png", "other/c.png")
+    (root / "dog").symlink_to(tmp_path / "other/dogs")
+    (root / "cat/c.png").symlink_to(tmp_path / "other/c.png")
+    for name, target in {"self": "self", "here": ".", "up": "..", "above": "../.."}.items():
+        (root / "cat" / name).symlink_to(target)
+    (root / "cat/again").symlink_to("2024")
+    expected = [("cat/2024/may/a.png", "cat"), ("cat/c.png", "cat"), ("dog/b.png", "dog")]
+    assert listed(root) == expected
+    assert image_files(root) == [root / name for name, _ in expected]
+
+
+def test_a_folder_given_by_name_may_be_hidden_and_a_file_stands_for_itself(root):
+    put(root, ".photos/cat/a.png")
+    assert listed(root / ".photos") == [("cat/a.png", "cat")]
+    assert image_files(root / ".photos/cat/a.png") == [root / ".photos/cat/a.png"]
+
+
+def test_a_wrong_folder_gets_the_remedy(root):
+    with pytest.raises(InputError, match="does not exist"):
+        image_files(root)
+    with pytest.raises(InputError, match="FOLDER/CLASS/image"):
+        class_folders(root)
+    put(root, "a.png")
+    with pytest.raises(InputError, match="no images in class folders"):
+        class_folders(root)
+    put(root, "two\nlines/a.png")
+    with pytest.raises(InputError, match="Rename the folder"):
+        class_folders(root)
