@@ -19,10 +19,12 @@ from fcil_proto.extractor import PROBE_SIZE, read_info
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
-# Pixels in a batch. A CPU gains nothing from more, and a device has little memory to spare.
-_BATCH_PIXELS = {"cpu": 4 * 128 * 128, "cuda": 256 * 128 * 128}
+# Pixels in a batch. A CPU gains little from more, and a device has little memory to spare.
+_BATCH_PIXELS = {"cpu": 8 * 128 * 128, "cuda": 256 * 128 * 128}
 # The probe's largest relative error. Processors round differently; a wrong kernel is far off.
 _TOLERANCE = {"float32": 0.01, "fp16": 0.05, "int8": 0.1}
+# int8 with ranges measured at run time turns the least difference into other roundings throughout.
+_RUN_TIME_RANGES_TOLERANCE = 0.2
 
 
 class Extractor:
@@ -114,6 +116,8 @@ class Extractor:
         distance = np.linalg.norm(self.embed([pixels])[0] - expected)
         error = distance / max(float(np.linalg.norm(expected)), 1e-30)
         allowed = _TOLERANCE[self.info.precision]
+        if self.info.precision == "int8" and not self.info.batchable:
+            allowed = _RUN_TIME_RANGES_TOLERANCE
         if not error <= allowed:
             raise ExtractorError(
                 f"The extractor fails its probe: features computed here are {error:.1%} off the "

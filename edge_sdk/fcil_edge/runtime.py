@@ -39,7 +39,9 @@ class Session:
         runtime = import_onnxruntime("gpu" if self._cuda else "cpu")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = 1  # No thread pool, so nothing spins between calls.
-        options.enable_cpu_mem_arena = False  # The arena would keep its peak for good.
+        # The arena keeps its peak, which callers bound with small batches. Without it, the
+        # heap fragments and the process ends up larger.
+        options.enable_cpu_mem_arena = True
         options.log_severity_level = 4  # Errors are raised; they need not be printed too.
         providers: list[object] = ["CPUExecutionProvider"]
         if self._cuda:

@@ -43,10 +43,11 @@ def grey(level):
     return np.full((5, 7, 3), level, np.uint8)
 
 
-def described(**changes):
-    model = onnx.load_from_string(MODEL)
-    entry = model.metadata_props[0]
-    entry.value = json.dumps(json.loads(entry.value) | changes)
+def described(model=None, **changes):
+    """A graph under MODEL's description, with changes."""
+    model = model or graph()
+    description = json.loads(onnx.load_from_string(MODEL).metadata_props[0].value) | changes
+    onnx.helper.set_model_props(model, {"fcil": json.dumps(description)})
     return model.SerializeToString()
 
 
@@ -130,11 +131,23 @@ def test_features_that_are_not_finite_are_refused():
         extractor.embed([grey(0)])
 
 
-def test_a_graph_that_computes_other_features_fails_its_probe():
-    other = graph("features = Sqrt(colour)")
-    other.metadata_props.extend(onnx.load_from_string(MODEL).metadata_props)
+@pytest.mark.parametrize(
+    ("kind", "rounding", "fault"),
+    [
+        ({"precision": "float32"}, 1.001, 1.02),
+        ({"precision": "fp16"}, 1.02, 1.08),
+        ({"precision": "int8"}, 1.08, 1.15),
+        ({"precision": "int8", "batchable": False}, 1.15, 1.3),
+    ],
+)
+def test_the_probe_allows_for_rounding_and_no_more(kind, rounding, fault):
+    def off_by(factor):
+        step = f"factor = Constant<value_float = {factor}>() features = Mul(colour, factor)"
+        return Extractor(described(graph(step), **kind))
+
+    assert off_by(rounding).embed(grey(1))[0, 0] == pytest.approx(rounding)
     with pytest.raises(ExtractorError, match="fails its probe"):
-        Extractor(other.SerializeToString())
+        off_by(fault)
 
 
 @pytest.mark.parametrize(
