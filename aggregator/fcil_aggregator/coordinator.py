@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Generator
 
 import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator import upgrade
 from fcil_aggregator.methods import METHODS
-from fcil_aggregator.methods.base import Job, Outcome, Round
+from fcil_aggregator.methods.base import Job, Learning, Outcome, Round, Updates
+from fcil_aggregator.methods.packing import Packer
 from fcil_aggregator.node import Node, log
 from fcil_aggregator.rounds import Rounds
 from fcil_aggregator.schedule import Schedule
 from fcil_aggregator.store import cluster, fleet, heads, ledger
 from fcil_aggregator.tally import Tally
 from fcil_aggregator.view import View
-from fcil_proto.messages import Train, Update
+from fcil_proto.messages import Train
 
 _RETRY_SECONDS = 1.0
 
@@ -74,12 +74,15 @@ class Coordinator:
             return False
         method = METHODS[row.method]
         has_data = await node.store.read(ledger.has_arrivals, since, row.task)
-        if has_data and method.needs_rounds and not await node.store.read(cluster.volunteers, since):
+        if has_data and method.is_paper and not await node.store.read(cluster.volunteers, since):
             return False
         tally, self._tally = self._tally, None  # One that fails halfway is not used again.
         if tally is None or tally.epoch != row.epoch:
-            tally = Tally(row, view.plan.extractor, node.settings.defence and method.defends)
-        statistics = await node.store.read(tally.advance, row.task, method.needs_scatter)
+            defend = node.settings.defence and not method.is_paper
+            tally = Tally(
+                row.epoch, view.plan.extractor, scatter=not method.is_paper, defend=defend
+            )
+        statistics = await node.store.read(tally.advance, since, row.task)
         self._tally = tally
         job = Job(
             statistics,
@@ -93,7 +96,7 @@ class Coordinator:
         )
         rng = np.random.default_rng([node.settings.seed, row.task])
         rounds = Rounds(node, since, node.settings.round_deadline or method.deadline, rng)
-        outcome = await self._drive(method.learn(job), rounds)
+        outcome = await self._drive(method.learn(job), rounds) if statistics.ids else _empty(job)
         if outcome is None:
             return False
         version = await node.store.write(_publish, node.id, row, outcome)
@@ -109,14 +112,12 @@ class Coordinator:
             )
         return True
 
-    async def _drive(
-        self, learning: Generator[Round, list[Update], Outcome | None], rounds: Rounds
-    ) -> Outcome | None:
+    async def _drive(self, learning: Learning, rounds: Rounds) -> Outcome | None:
         """Run a method's arithmetic off the loop, and the rounds that it asks for on it."""
         started = time.monotonic()
         step = await asyncio.to_thread(_resume, learning, None)
         while isinstance(step, Round):
-            updates = []
+            updates = {}
             if time.monotonic() - started < step.within:
                 self._node.round = step.index
                 updates = await self._run(step, rounds)
@@ -124,21 +125,24 @@ class Coordinator:
         return step
 
     @staticmethod
-    async def _run(step: Round, rounds: Rounds) -> list[Update]:
+    async def _run(step: Round, rounds: Rounds) -> Updates:
         def request(seed: int) -> Train:
             return Train(0, step.head.model, step.recipe(seed))
 
-        return await rounds.run(request, step.head, step.fraction, step.least, step.others)
+        return await rounds.run(request, step.head, step.fraction, step.least, step.same)
 
 
-def _resume(
-    learning: Generator[Round, list[Update], Outcome | None], updates: list[Update] | None
-) -> Round | Outcome | None:
+def _resume(learning: Learning, updates: Updates | None) -> Round | Outcome | None:
     try:
         return next(learning) if updates is None else learning.send(updates)
     except StopIteration as finished:
         outcome: Outcome | None = finished.value
         return outcome
+
+
+def _empty(job: Job) -> Outcome:
+    """The head of a fleet whose classes have all been removed."""
+    return Outcome(Packer(job, 32).exact(job.statistics.means, job.statistics.samples))
 
 
 def _is_cancelled() -> bool:

@@ -45,7 +45,9 @@ class Monitor(ThreadingHTTPServer):
         self.socket.close()
         self.socket = listening
         host, port = listening.getsockname()[:2]
-        self.url = "http://" + address_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+        self.url = "http://" + address_of(
+            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
+        )
         self.node = node
         self.registry = CollectorRegistry()
         self.registry.register(_Metrics(node))

@@ -112,7 +112,7 @@ async def run_round(node: Node, letter_id: int) -> None:
         log.info("Network round %d is waiting for a device that can train.", order.request.round)
         await asyncio.sleep(_RETRY_SECONDS)
         return
-    mean = await asyncio.to_thread(average, updates)
+    mean = await asyncio.to_thread(average, updates.values())
     reply = msgspec.msgpack.encode({name: Array.of(values) for name, values in mean.items()})
     await node.store.write(cluster.answer, letter_id, reply)
     log.info("Network round %d: averaged %d devices.", order.request.round, len(updates))

@@ -34,7 +34,7 @@ class Node:
         self.wake = asyncio.Event()
         """Set to have the store looked at now, not at the next tick."""
         self.round: int | None = None
-        self.updates = 0
+        self.rounds = self.updates = 0
         self.tasks: set[asyncio.Task[Any]] = set()
         self._refreshing = asyncio.Lock()
         self._files: dict[str, asyncio.Task[bytes]] = {}

@@ -32,22 +32,22 @@ class Rounds:
         head: Head | None,
         fraction: float,
         least: int = 1,
-        others: bool = False,
-    ) -> list[Update]:
+        same: bool = False,
+    ) -> dict[str, Update]:
         """The updates of a sample of devices, in a repeatable order. `request` takes a seed.
 
-        With `others`, devices that were not in the last sample come first. A device that gives
-        no update is not asked again. The result is empty only if no device is left to ask.
+        With `same`, the sample is the last one. A device that gives no update is not asked
+        again. The result is empty only if no device is left to ask.
         """
         while True:
-            offered = await self._node.store.read(cluster.volunteers, self._since)
+            offered = self._last
+            if not same:
+                offered = await self._node.store.read(cluster.volunteers, self._since)
             pool = [volunteer for volunteer in offered if volunteer.device not in self._silent]
             if not pool:
-                return []
-            count = max(least, math.ceil(fraction * len(pool) - 1e-9))
+                return {}
+            count = len(pool) if same else max(least, math.ceil(fraction * len(pool) - 1e-9))
             pool = [pool[index] for index in self._rng.permutation(len(pool))]
-            if others:
-                pool.sort(key=set(self._last).__contains__)
             self._last = pool[: min(count, self._node.settings.round_devices)]
             seeds = self._rng.integers(2**31, size=len(self._last)).tolist()
             answers = await asyncio.gather(
@@ -56,12 +56,13 @@ class Rounds:
                     for volunteer, seed in zip(self._last, seeds, strict=True)
                 )
             )
-            updates = []
+            updates = {}
             for volunteer, answer in zip(self._last, answers, strict=True):
                 if answer and answer.arrays:
-                    updates.append(answer)
+                    updates[volunteer.device] = answer
                 else:
                     self._silent.add(volunteer.device)
+            self._node.rounds += 1
             self._node.updates += len(updates)
             if updates:
                 return updates

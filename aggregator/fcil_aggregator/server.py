@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -10,7 +9,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import filelock
 import sqlalchemy as sa
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
@@ -27,11 +25,10 @@ from fcil_aggregator.session import greet
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import access, cluster, fleet
 from fcil_aggregator.store.background import Store
-from fcil_aggregator.store.database import Database
+from fcil_aggregator.store.database import Database, exclusive
 from fcil_aggregator.view import View, look
 from fcil_proto import limits
 from fcil_proto.errors import FcilError, StateError
-from fcil_proto.files import private_folder
 from fcil_proto.joincode import address_of, fingerprint, host_and_port, to_url
 from fcil_proto.link import WEBSOCKET_OPTIONS, Link
 
@@ -39,25 +36,6 @@ _TICK_SECONDS = 0.2
 _REPORT_SECONDS = 2.0
 _LEASE_SECONDS = 3 * _REPORT_SECONDS
 _HANDSHAKE_SECONDS = 60.0
-# Its debug lines show the bytes of each frame, secrets included, so it is outside the log tree.
-_WEBSOCKET_LOG = logging.Logger("fcil_aggregator.websocket", logging.CRITICAL)
-_WEBSOCKET_LOG.disabled = True
-
-
-@contextlib.contextmanager
-def exclusive(state: Path) -> Any:
-    """Hold a state folder against other aggregators."""
-    lock = filelock.FileLock(private_folder(state) / "lock", mode=0o600, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise StateError(
-            f"{state} is in use by another aggregator. Stop it, or use another state folder."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextlib.asynccontextmanager
@@ -72,7 +50,9 @@ async def serving(
         with store.database.creating() as db:
             establish(db, settings, prototypes)
             identity = tls.Identity(settings, state, fleet.secret(db, "authority") or b"")
-            node = Node(settings, store, look(db, settings, None), fleet.secret(db, "vouchers") or b"")
+            node = Node(
+                settings, store, look(db, settings, None), fleet.secret(db, "vouchers") or b""
+            )
             listener = stack.enter_context(
                 Listener(settings.listen, node.meter, settings.max_strangers)
             )
@@ -94,9 +74,13 @@ class Aggregator:
         self._listener, self._identity = listener, identity
         host, port = host_and_port(node.settings.listen)[0], listener.getsockname()[1]
         self.address = address_of(host, port)
-        public = address_of(socket.gethostname(), port) if host in ("0.0.0.0", "::") else self.address
+        public = (
+            address_of(socket.gethostname(), port) if host in ("0.0.0.0", "::") else self.address
+        )
         scheme = "wss" if node.settings.tls else "ws"
-        self.url = to_url(node.settings.address) if node.settings.address else f"{scheme}://{public}"
+        self.url = (
+            to_url(node.settings.address) if node.settings.address else f"{scheme}://{public}"
+        )
         self._coordinator: Coordinator | None = None
         self._lease_seen = (-1, 0.0)
         self._last_report: tuple[cluster.Report | None, float] = (None, 0.0)
@@ -114,7 +98,6 @@ class Aggregator:
             process_request=self._plain_request,
             server_header=None,
             open_timeout=_HANDSHAKE_SECONDS,
-            logger=_WEBSOCKET_LOG,
             **WEBSOCKET_OPTIONS,
         )
         self._listener.listen(socket.SOMAXCONN)
@@ -226,9 +209,11 @@ class Aggregator:
         if view.row.lease != self._lease_seen[0]:
             self._lease_seen = view.row.lease, now
         stale = view.row.lease if now - self._lease_seen[1] > _LEASE_SECONDS else None
-        is_coordinator = await node.store.write(
-            _check_in, node.id, report, stale, list(node.sessions)
-        )
+        is_coordinator, was_known = await node.store.write(_check_in, node.id, report, stale)
+        if last is not None and not was_known:
+            log.warning("The others took this process for dead. Its devices will reconnect.")
+            for session in list(node.sessions.values()):
+                session.link.abort()
         self._last_report = report, now
         if is_coordinator and not self._coordinator:
             self._coordinator = Coordinator(node)
@@ -240,15 +225,16 @@ class Aggregator:
 
 
 def _check_in(
-    db: sa.Connection, node: str, report: cluster.Report, stale: int | None, online: list[str]
-) -> bool:
+    db: sa.Connection, node: str, report: cluster.Report, stale: int | None
+) -> tuple[bool, bool]:
+    """Whether the process is the coordinator, and whether it still counted as serving."""
     now = time.time()
-    cluster.report(db, node, report, now)
+    was_known = cluster.report(db, node, report, now)
     previous = fleet.read(db).coordinator
     if not cluster.take_lease(db, node, stale):
-        return False
+        return False, was_known
     if previous != node:
         cluster.retire(db, previous)
         cluster.discard_all(db, for_coordinator=False)
     cluster.sweep(db, node, now - cluster.SILENT_SECONDS)
-    return True
+    return True, was_known

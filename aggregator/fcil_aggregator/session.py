@@ -9,11 +9,11 @@ import time
 from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed
 
-from fcil_aggregator import upgrade
 from fcil_aggregator.node import Node, log
-from fcil_aggregator.store import access, ledger
+from fcil_aggregator.store import access, ledger, maps
 from fcil_proto import limits
 from fcil_proto.codec import encode, kind_of
+from fcil_proto.display import printable
 from fcil_proto.errors import ProtocolError, RefusedError, StateError
 from fcil_proto.head import Head
 from fcil_proto.link import PROGRESS_BYTES, Link
@@ -56,7 +56,7 @@ async def greet(node: Node, link: Link, patience: float) -> "Session | None":
             raise ProtocolError("The first message must be `hello`.")
         admission = await node.store.write(access.admit, hello, node.key, node.id, time.time())
     except (ProtocolError, RefusedError, StateError) as error:
-        log.warning("Refused %s: %s", link.connection.remote_address, _printable(error))
+        log.warning("Refused %s: %s", link.connection.remote_address, printable(error))
         await link.send(_refusal(error))
         return None
     return Session(node, link, hello, admission)
@@ -72,7 +72,9 @@ class Session:
         self._have = hello.have
         self._told: tuple[Plan, Notice] | None = None
         self._announcing = False
-        self._asked: dict[int, tuple[dict[str, tuple[int, ...]], asyncio.Future[Update | None]]] = {}
+        self._asked: dict[
+            int, tuple[dict[str, tuple[int, ...]], asyncio.Future[Update | None]]
+        ] = {}
         self._tokens = itertools.count(1)
         self._paid_until = 0.0
         self._recorded = Bytes()
@@ -88,11 +90,13 @@ class Session:
             if self.device in node.view.revoked:
                 return
             self._told = node.view.plan, node.view.notice
-            await self.link.send(Welcome(self._admission.voucher, *self._told, self._admission.ledger))
+            await self.link.send(
+                Welcome(self._admission.voucher, *self._told, self._admission.ledger)
+            )
             while True:
                 await self._handle_next()
         except ProtocolError as error:
-            log.warning("Dropped device %s: %s", self.device[:8], _printable(error))
+            log.warning("Dropped device %s: %s", self.device[:8], printable(error))
             await self.link.send(_refusal(error))
         finally:
             if node.sessions.get(self.device) is self:
@@ -130,7 +134,7 @@ class Session:
         try:
             await self._answer(message)
         except (RefusedError, StateError) as error:
-            log.warning("Refused device %s: %s", self.device[:8], _printable(error))
+            log.warning("Refused device %s: %s", self.device[:8], printable(error))
             await self.link.send(_refusal(error))
 
     async def _throttle(self, requests: int) -> None:
@@ -172,7 +176,8 @@ class Session:
                 await self._throttle(256)
                 async with node.transfers:
                     target = node.view.plan.spaces[0]
-                    await self.link.send(await store.read(upgrade.route, message.space, target))
+                    translation = await store.read(maps.route, message.space, target)
+                    await self.link.send(_within(message.limit, translation))
             case Update():
                 pass  # Its round has given up on it.
             case _:
@@ -183,9 +188,7 @@ class Session:
             published = self._node.view.published
             if published is None:
                 raise RefusedError("retry", "The fleet has no head yet.")
-            model = published.head.without(self._have)
-            if limit is not None and len(encode(model)) > limit:
-                raise RefusedError("limit", "The head is longer than the device will take.")
+            model = _within(limit, published.head.without(self._have))
             self._have = published.head.digests
             await self.link.send(model)
 
@@ -241,13 +244,14 @@ class Session:
                 await self.link.send(request)
 
 
+def _within(limit: int | None, answer: Message) -> Message:
+    if limit is not None and len(encode(answer)) > limit:
+        raise RefusedError("limit", "The answer is longer than the device will take.")
+    return answer
+
+
 def _refusal(error: ProtocolError | RefusedError | StateError) -> Refusal:
     if isinstance(error, StateError):
         return Refusal("retry", "The aggregator cannot write to its store just now.")
     code = error.code if isinstance(error, RefusedError) else "malformed"
     return Refusal(code, str(error))  # type: ignore[arg-type]
-
-
-def _printable(error: Exception) -> str:
-    """A device's text must not forge log lines or steer a terminal."""
-    return "".join(character if character.isprintable() else "?" for character in str(error))

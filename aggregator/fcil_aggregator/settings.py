@@ -3,17 +3,16 @@
 import difflib
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, get_args
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import Meta
 
 from fcil_proto import limits
+from fcil_proto.command import METHOD_NAMES, MethodName
 from fcil_proto.errors import InputError
 from fcil_proto.messages import Transform
 
-MethodName: TypeAlias = Literal["fclpf-warm", "prototypes", "fclpf", "fedavg", "fedprox"]
-METHOD_NAMES: tuple[MethodName, ...] = get_args(MethodName)
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=limits.MAGNITUDE)]
 _Share: TypeAlias = Annotated[float, Meta(gt=0, le=1)]
 _Positive: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -52,6 +51,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     task_spacing: _Seconds = 10.0
     task_deadline: _Seconds = 30.0
     round_deadline: _Seconds | None = None
+    rounds_time: _Seconds = 20.0
     network_deadline: _Seconds = 3600.0
 
     heartbeat: Annotated[float, Meta(gt=0, le=3600)] = 30.0
@@ -83,5 +83,7 @@ def read_values(file: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is not TOML in UTF-8: {error}.") from None
     make_settings(values, str(file))
-    paths = {key: str(file.parent / Path(values[key]).expanduser()) for key in _PATHS if key in values}
+    paths = {
+        key: str(file.parent / Path(values[key]).expanduser()) for key in _PATHS if key in values
+    }
     return values | paths

@@ -37,7 +37,10 @@ class View:
                 "Let the device fetch the fleet's own.",
             )
         for groups in message.classes:
-            for means, space in (groups.means, message.space), (groups.paired, message.paired_space):
+            for means, space in (
+                (groups.means, message.space),
+                (groups.paired, message.paired_space),
+            ):
                 if means is None and space is None:
                     continue
                 shape = (len(groups.counts), self.dims[space]) if space is not None else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-import logging
+import random
 import socket
 import ssl
 from urllib.parse import urlsplit
@@ -18,9 +18,11 @@ from fcil_proto.meter import Meter, MeteredSocket
 
 HANDSHAKE_SECONDS = 60.0
 _TCP_SECONDS = 15.0
-# Its debug lines show the bytes of each frame, secrets included, so it is outside the log tree.
-_SILENT = logging.Logger("fcil_edge.websocket", logging.CRITICAL)
-_SILENT.disabled = True
+
+
+def backoff(failures: int, longest: float = 60.0) -> float:
+    """Seconds until the next try. Each wait is random, so a fleet never returns in step."""
+    return random.SystemRandom().uniform(0.5, 1) * min(longest, 0.1 * 2.0 ** min(failures, 20))
 
 
 async def fetch_authority(code: JoinCode, meter: Meter) -> bytes:
@@ -73,7 +75,6 @@ async def _open(
             server_hostname=(code.hostname or host) if secure else None,
             open_timeout=HANDSHAKE_SECONDS,
             user_agent_header=None,
-            logger=_SILENT,
             **WEBSOCKET_OPTIONS,
         )
     except BaseException:

@@ -60,7 +60,8 @@ class TrainingSet:
     ) -> None:
         self._features = features
         self._offsets: Floats | None = None
-        self._sources: Ints = np.arange(len(features))
+        self.sources: Ints = np.arange(len(features))
+        """The real feature that each item is, or is made from."""
         self.labels = labels
         if prototypes is None:
             return
@@ -74,7 +75,7 @@ class TrainingSet:
                 axes = principal_axes(prototypes[row], prototypes[held], components)
                 self._offsets[row] = project(self._offsets[row], axes)
         members = [np.flatnonzero(labels == row) for row in nearest]
-        self._sources = np.concatenate([self._sources, *members])
+        self.sources = np.concatenate([self.sources, *members])
         self.labels = np.concatenate([labels, np.repeat(lacked, [len(m) for m in members])])
 
     def __len__(self) -> int:
@@ -82,7 +83,7 @@ class TrainingSet:
 
     def batch(self, indices: Ints) -> tuple[Floats, Ints]:
         """Features [B, D] and labels [B]."""
-        features, labels = self._features[self._sources[indices]], self.labels[indices]
+        features, labels = self._features[self.sources[indices]], self.labels[indices]
         if self._offsets is None:
             return features, labels
         return translate(features, self._offsets[labels]), labels

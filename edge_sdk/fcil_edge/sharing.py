@@ -103,13 +103,12 @@ def in_space(feature: Feature, space: str) -> Feature:
 
 def carry(state: DeviceState, source: str, translation: Translation, plan: Plan) -> None:
     """Move the features held in an earlier space into the fleet's, where more can join them."""
-    matrix, offset = translation.matrix.values(), translation.offset.values()
     for pile in state.piles():
         if pile.space != source:
             continue
         moved = []
         for item in state.unshared(pile, pile.size):
-            vector = transform(item.vector, plan.transform) @ matrix + offset
+            vector = translation.apply(transform(item.vector, plan.transform))
             raw = vector if plan.transform == "none" else vector * np.abs(vector)
             moved.append(Feature(item.hash, item.key, item.name, translation.space, raw))
         state.rewrite(moved)

@@ -38,6 +38,7 @@ CREATE TABLE classes (class TEXT PRIMARY KEY, id INTEGER NOT NULL) WITHOUT ROWID
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_SHARED = "contribution IN (SELECT seq FROM contributions WHERE task IS NOT NULL)"
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -49,7 +50,9 @@ class Memory(msgspec.Struct, frozen=True):
     next_token: bytes | None = None
     parent: Credential | None = None
     code: JoinCode | None = None
-    """Its secret is erased once the device is admitted."""
+    """The code that admitted the device, with its secret erased."""
+    offered: JoinCode | None = None
+    """A code that has not been used yet."""
     code_hash: bytes = b""
     authority: bytes = b""
     plan: Plan | None = None
@@ -172,24 +175,31 @@ class DeviceState:
 
     def class_of(self, image: bytes) -> str | None:
         """The class as which an image was learned, unless that was with a foreign extractor."""
-        query = "SELECT images.class, space FROM images LEFT JOIN features USING (hash) WHERE hash=?"
+        query = (
+            "SELECT images.class, space FROM images LEFT JOIN features USING (hash) WHERE hash=?"
+        )
         plan = self.memory.plan
         for key, space in self._rows(query, image):
-            if space is None or space in (plan.spaces if plan else ()) or space == self.memory.space:
+            if (
+                space is None
+                or space in (plan.spaces if plan else ())
+                or space == self.memory.space
+            ):
                 return str(key)
         return None
 
     def add(self, features: Iterable[Feature]) -> list[Feature]:
         """Store the features of images that are new, and return those."""
-        added = []
+        new: dict[bytes, Feature] = {}
         with self._lock:
-            new = {item.hash: item for item in features if self.class_of(item.hash) is None}
+            for item in features:
+                if self.class_of(item.hash) is None:
+                    new.setdefault(item.hash, item)
             with self._transaction() as db:
                 for item in new.values():
                     db.execute("REPLACE INTO images VALUES (?, ?)", (item.hash, item.key))
                     _write_feature(db, item)
-                    added.append(item)
-        return added
+        return list(new.values())
 
     def rewrite(self, features: Iterable[Feature]) -> None:
         with self._transaction() as db:
@@ -215,8 +225,10 @@ class DeviceState:
 
     def shared(self, limit: int) -> list[Feature]:
         """Features whose groups the fleet has and whose task is open, or a fair sample of them."""
-        condition = "contribution IN (SELECT seq FROM contributions WHERE task IS NOT NULL)"
-        return self._features(condition, (), limit)
+        return self._features(_SHARED, (), limit)
+
+    def count_shared(self) -> int:
+        return int(self._rows(f"SELECT count(*) FROM features WHERE {_SHARED}")[0][0])
 
     def _features(self, condition: str, arguments: tuple[object, ...], limit: int) -> list[Feature]:
         # The inner query sorts hashes alone, not whole vectors.
@@ -267,7 +279,9 @@ class DeviceState:
     def acknowledge(self, seq: int, message: Contribute, ack: Ack, keys: Sequence[str]) -> None:
         with self._remembering(last_ack=message.id) as db:
             db.execute("UPDATE contributions SET task=? WHERE seq=?", (ack.task, seq))
-            db.executemany("REPLACE INTO classes VALUES (?, ?)", zip(keys, ack.classes, strict=True))
+            db.executemany(
+                "REPLACE INTO classes VALUES (?, ?)", zip(keys, ack.classes, strict=True)
+            )
 
     def replay_all_but(self, stored: Iterable[bytes]) -> None:
         """After the aggregator was restored: all that its ledger lacks is to be sent again."""

@@ -27,10 +27,10 @@ def cache_folder() -> Path:
 def cached_features(
     extractor: Extractor,
     images: Sequence[ImageSource],
-    progress: Callable[[int], None] = lambda _: None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
     embed: Embed | None = None,
 ) -> Floats:
-    """[N, D] features. An interrupted run keeps what it had done. `progress` gets image counts."""
+    """[N, D] features. An interrupted run keeps what it had done."""
     folder = cache_folder() / "features" / extractor.sha256[:32]
     folder.mkdir(parents=True, exist_ok=True)
     record = np.dtype([("image", "V16"), ("features", "<f4", (extractor.info.dim,))])
@@ -39,13 +39,15 @@ def cached_features(
         wanted.setdefault(fingerprint(image), []).append(index)
     features = np.empty((len(images), extractor.info.dim), np.float32)
 
+    total = len(wanted)
+
     def take(shard: np.ndarray) -> None:
         names = shard["image"].tolist()
         pairs = [(row, index) for row, name in enumerate(names) for index in wanted.pop(name, ())]
         if pairs:
             rows, indices = np.array(pairs).T
             features[indices] = shard["features"][rows]
-            progress(len(pairs))
+            progress(total - len(wanted), total)
 
     for file in sorted(folder.glob("*.npy")):
         take(np.load(file, mmap_mode="r", allow_pickle=False))

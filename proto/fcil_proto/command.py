@@ -3,8 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Literal, TypeAlias, get_args
 
 from fcil_proto.errors import FcilError, MissingExtraError
+
+MethodName: TypeAlias = Literal["fclpf-warm", "prototypes", "fclpf", "fedavg", "fedprox"]
+METHOD_NAMES: tuple[MethodName, ...] = get_args(MethodName)
 
 _EXTRA_OF_MODULE = {"onnxruntime": "cpu", "psycopg": "postgres", "ray": "ray"} | dict.fromkeys(
     ["torch", "torchvision", "timm", "onnxscript", "huggingface_hub"], "export"

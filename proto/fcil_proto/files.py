@@ -1,12 +1,14 @@
-"""Writing a file so that a crash leaves the old one or the new one, never a part."""
+"""Files and folders: atomic, private and verified."""
 
+import hashlib
 import os
 import secrets
+import sys
 from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
-    """Replace `path` with `data`. A private file is readable by its owner alone."""
+    """Replace `path` with `data`, or leave it whole. A private file is readable by its owner alone."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         mode = 0o600 if private else 0o666
@@ -17,6 +19,23 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def raise_descriptor_limit() -> int:
+    """For a process that holds a socket for each of thousands of devices. Returns it."""
+    if sys.platform == "win32":
+        return 512  # What its `select` can watch.
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
 
 
 def private_folder(path: Path) -> Path:

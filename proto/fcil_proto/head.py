@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from fcil_proto import limits
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.errors import ProtocolError
-from fcil_proto.messages import DIGEST_BYTES, ClassEntry, Model, Transform
+from fcil_proto.messages import DIGEST_BYTES, ClassEntry, Model, Transform, Weights
 
 
 def transform(features: Floats, kind: Transform) -> Floats:
@@ -34,8 +35,9 @@ def digest(*parts: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()[:DIGEST_BYTES]
 
 
-def class_entry(class_id: int, name: str, prototype: Array) -> ClassEntry:
-    return ClassEntry(digest(class_id, name, prototype), class_id, name, prototype)
+def class_entry(class_id: int, name: str, samples: int, prototype: Array) -> ClassEntry:
+    content = class_id, name, samples, prototype
+    return ClassEntry(digest(*content), *content)
 
 
 class Head:
@@ -50,14 +52,16 @@ class Head:
             known[item] if isinstance(item, int) else item for item in model.classes
         ]
         packed = model.weights or (held.model.weights if held else None)
-        if packed is None or len(packed.shape) != 2:
+        if packed is None or len(packed.matrix.shape) != 2:
             raise ProtocolError("A head has no weights.")
-        self.dim: int = packed.shape[1]
-        packed.expect(len(self.classes), self.dim)
+        self.dim: int = packed.matrix.shape[1]
+        packed.matrix.expect(len(self.classes), self.dim)
+        if packed.columns:
+            packed.columns.expect(self.dim)
         model.bias.expect(len(self.classes))
         for entry in self.classes:
             entry.prototype.expect(self.dim)
-        self._packed: Array = packed
+        self._packed: Weights = packed
         self.model: Model = replace(model, classes=tuple(self.classes), weights=packed)
         self.names = [entry.name for entry in self.classes]
         self.rows = {entry.id: row for row, entry in enumerate(self.classes)}
@@ -80,6 +84,21 @@ class Head:
         """[C, D]"""
         rows: Sequence[Floats] = [entry.prototype.values() for entry in self.classes]
         return np.array(rows, np.float32).reshape(len(rows), self.dim)
+
+    @cached_property
+    def samples(self) -> Floats:
+        """[C]: the images behind each prototype."""
+        return np.array([entry.samples for entry in self.classes], np.float32)
+
+    @cached_property
+    def columns(self) -> Floats:
+        """[D]: about 1 / each feature's deviation. A gradient travels multiplied by these."""
+        columns = self._packed.columns
+        return np.exp(columns.values()) if columns else np.ones(self.dim, np.float32)
+
+    def rescaled(self, factor: float) -> "Head":
+        """The head at another temperature. A device that has this one has its weights."""
+        return Head(replace(self.model, scale=min(self.model.scale * factor, limits.MAGNITUDE)))
 
     @cached_property
     def digests(self) -> bytes:

@@ -1,7 +1,9 @@
 """Typed messages over a websocket that either side has opened: parts, counting and liveness."""
 
 import asyncio
+import asyncio.sslproto
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +17,10 @@ from fcil_proto.errors import ProtocolError
 from fcil_proto.messages import Message, Part
 from fcil_proto.meter import MeteredSocket, wire_size
 
+# Its debug lines would show the bytes of each frame, secrets included, so it is outside the tree.
+_SILENT = logging.Logger("websockets", logging.CRITICAL)
+_SILENT.disabled = True
+
 SUBPROTOCOL: Any = "fcil.1"
 WEBSOCKET_OPTIONS: dict[str, Any] = {
     "subprotocols": [SUBPROTOCOL],
@@ -24,10 +30,16 @@ WEBSOCKET_OPTIONS: dict[str, Any] = {
     "max_size": limits.FRAME_BYTES,
     "max_queue": 2,
     "close_timeout": 1,
+    "logger": _SILENT,
 }
 MISSED_BEATS = 3
 PROGRESS_BYTES = 64
 """A device in the middle of a download pads its heartbeat to this size, to ask for more time."""
+
+
+def shrink_tls_buffers() -> None:
+    """For a process of our own with thousands of links: asyncio gives each 256 KiB to read into."""
+    asyncio.sslproto.SSLProtocol.max_size = limits.FRAGMENT_BYTES
 
 
 class Link:
@@ -41,6 +53,8 @@ class Link:
         self._tls = connection.transport.get_extra_info("ssl_object") is not None
         self._sending = asyncio.Lock()
         self._beating: asyncio.Task[None] | None = None
+        self._settled = 0
+        """The bytes that had come down at the last whole message or beat."""
 
     async def send(self, message: Message) -> None:
         data = encode(message)
@@ -77,14 +91,17 @@ class Link:
             elif parts:
                 raise ProtocolError("A message arrived among the parts of another.")
             self._count(message, not self.socket.on_device, sizes)
+            self._settled = self.socket.bytes.down
             return message
 
-    def beat(self, interval: float, *, receiving: bool = False) -> None:
+    def beat(self, interval: float) -> None:
         """Call this often. It drops a link that has gone silent, and keeps ours from doing so.
 
         Any byte is a sign of life, so a slow transfer never looks like a dead link.
         """
-        clock = time.monotonic()
+        clock, down = time.monotonic(), self.socket.bytes.down
+        receiving = self.socket.on_device and down - self._settled > 4 * PROGRESS_BYTES
+        self._settled = down
         if clock - self.socket.last_received > MISSED_BEATS * interval:
             self.abort()
         elif (receiving or clock - self.socket.last_sent > interval) and (

@@ -3,10 +3,11 @@
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from fcil_proto import limits
-from fcil_proto.arrays import Array, Bits
+from fcil_proto.arrays import Array, Bits, Floats
 from fcil_proto.names import clean_name
 
 Id: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -121,9 +122,10 @@ class Chunk(Message, frozen=True):
 
 
 class Translate(Message, frozen=True):
-    """Asks how to carry features from another space into the fleet's."""
+    """Asks how to carry features from another space into the fleet's. `limit` is as in `Pull`."""
 
     space: Space
+    limit: Count | None = None
 
 
 class Translation(Message, frozen=True):
@@ -132,6 +134,9 @@ class Translation(Message, frozen=True):
     space: Space
     matrix: Array
     offset: Array
+
+    def apply(self, features: Floats) -> Floats:
+        return features @ self.matrix.values() + self.offset.values()
 
 
 # Contributing
@@ -203,7 +208,19 @@ class ClassEntry(Record, frozen=True, array_like=True):
     digest: Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
     id: Count
     name: str
+    samples: Annotated[int, Meta(ge=1)]
     prototype: Array
+
+
+class Weights(Record, frozen=True, array_like=True):
+    """matrix [classes, features], with each feature's weights multiplied by exp(columns)."""
+
+    matrix: Array
+    columns: Array | None = None
+
+    def values(self) -> Floats:
+        matrix = self.matrix.values()
+        return matrix * np.exp(self.columns.values()) if self.columns else matrix
 
 
 class Model(Message, frozen=True):
@@ -217,7 +234,7 @@ class Model(Message, frozen=True):
     transform: Transform
     classes: Annotated[tuple[ClassEntry | Count, ...], Meta(max_length=limits.CLASSES)]
     digest: bytes
-    weights: Array | None
+    weights: Weights | None
     bias: Array
     scale: Number
     spread: Number
@@ -240,7 +257,7 @@ class Sgd(Record, frozen=True, tag="sgd"):
 
 
 class Refine(Record, frozen=True, tag="refine"):
-    """Asks for the losses of the head and, with `bits`, for its gradient."""
+    """Asks for the loss of the head and, with `bits`, for its gradient."""
 
     bits: Bits | None = None
 
@@ -269,7 +286,17 @@ class Update(Message, frozen=True):
 
     token: Count
     arrays: dict[str, Array] = {}
-    samples: Count = 0
+
+
+def answer_shapes(request: Train | TrainNetwork) -> dict[str, tuple[int, ...]]:
+    """The arrays that an update must hold, for a request that leaves nothing out."""
+    if isinstance(request, TrainNetwork):
+        return {name: array.shape for name, array in request.arrays.items()}
+    assert request.model.weights is not None
+    head = {"weights": request.model.weights.matrix.shape, "bias": request.model.bias.shape}
+    if isinstance(request.recipe, Sgd):
+        return head
+    return {"loss": (1,)} | (head | {"mass": head["bias"]} if request.recipe.bits else {})
 
 
 AnyMessage: TypeAlias = (

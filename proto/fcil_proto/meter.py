@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,7 +37,7 @@ class Bytes(msgspec.Struct, gc=False):
 
 
 class Traffic(msgspec.Struct):
-    """Socket bytes in all, by message kind and by task.
+    """Socket bytes in all, by message kind and by task, and how many messages of each kind.
 
     The kind `link` is what no message accounts for: handshakes, heartbeats and cut transfers.
     """
@@ -45,6 +45,7 @@ class Traffic(msgspec.Struct):
     total: Bytes
     by_kind: dict[str, Bytes]
     by_task: dict[int, Bytes]
+    messages: dict[str, int]
 
 
 class Meter:
@@ -55,6 +56,7 @@ class Meter:
         self.total = Bytes()
         self._by_kind: defaultdict[str, Bytes] = defaultdict(Bytes)
         self._by_task: defaultdict[int, Bytes] = defaultdict(Bytes)
+        self._messages: Counter[str] = Counter()
 
     def begin_task(self, task: int) -> None:
         """Count bytes towards `task` from now on."""
@@ -68,6 +70,7 @@ class Meter:
 
     def count_message(self, up: bool, kind: str, count: int) -> None:
         self._by_kind[kind].add(up, count)
+        self._messages[kind] += 1
 
     def traffic(self) -> Traffic:
         """A copy of the counts, which any thread may take."""
@@ -75,7 +78,8 @@ class Meter:
         tasks = {task: count + Bytes() for task, count in self._by_task.copy().items()}
         total = self.total + Bytes()
         rest = total - sum(kinds.values(), Bytes())
-        return Traffic(total, kinds | {"link": Bytes(max(rest.up, 0), max(rest.down, 0))}, tasks)
+        kinds["link"] = Bytes(max(rest.up, 0), max(rest.down, 0))
+        return Traffic(total, kinds, tasks, dict(self._messages))
 
 
 def wire_size(payload: int, *, up: bool, tls: bool) -> int:

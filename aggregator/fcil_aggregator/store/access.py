@@ -107,7 +107,9 @@ def revoke(db: sa.Connection, device: str) -> list[str]:
     family, generation = [], [device]
     while generation:
         family += generation
-        generation = list(db.scalars(sa.select(devices.c.id).where(devices.c.parent.in_(generation))))
+        generation = list(
+            db.scalars(sa.select(devices.c.id).where(devices.c.parent.in_(generation)))
+        )
     db.execute(_CHANGE, [OFFLINE | {"device": member, "revoked": True} for member in family])
     fleet.update(db, revocations=fleet.read(db).revocations + 1)
     return family

@@ -37,10 +37,15 @@ class Letter(NamedTuple):
     request: bytes
 
 
-def report(db: sa.Connection, node: str, content: Report, now: float) -> None:
+def report(db: sa.Connection, node: str, content: Report, now: float) -> bool:
+    """False if the process is new, or had been retired or swept away."""
     values = {"seen": now, "report": msgspec.msgpack.encode(content)}
-    if not db.execute(sa.update(nodes).where(nodes.c.id == node).values(values)).rowcount:
-        db.execute(sa.insert(nodes).values(id=node, **values))
+    this = nodes.c.id == node
+    if db.execute(sa.update(nodes).where(this, nodes.c.seen > 0).values(values)).rowcount:
+        return True
+    db.execute(sa.delete(nodes).where(this))
+    db.execute(sa.insert(nodes).values(id=node, **values))
+    return False
 
 
 def reports(db: sa.Connection, now: float | None) -> list[Report]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import sqlalchemy as sa
 
 from fcil_aggregator.store import schema
@@ -85,6 +86,12 @@ class Database:
             db.execute(_BUMP)
             yield db
 
+    def scrub(self) -> None:
+        """Leave no copy of deleted rows in SQLite's log. PostgreSQL's is for its own operator."""
+        if not self.shared:
+            with self.read() as db:
+                db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -93,6 +100,22 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextlib.contextmanager
+def exclusive(state: Path) -> Iterator[None]:
+    """Hold a state folder against other aggregators."""
+    lock = filelock.FileLock(private_folder(state) / "lock", mode=0o600, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise StateError(
+            f"{state} is in use by another aggregator. Stop it, or use another state folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def check_format(db: sa.Connection, where: str) -> bool:

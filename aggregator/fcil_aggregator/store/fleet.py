@@ -21,7 +21,9 @@ class FleetRow(msgspec.Struct, frozen=True):
     method: str
     transform: Transform
     extractor: str | None
+    previous: str | None
     upgrade: str | None
+    upgrade_after: int
     upgrade_note: str
     task: int
     held: bool
@@ -71,16 +73,17 @@ def add_extractor(db: sa.Connection, file: ExtractorFile, data: bytes) -> None:
 
 def serve_extractor(db: sa.Connection, sha256: str) -> None:
     """Make a stored file the fleet's extractor."""
-    db.execute(sa.update(schema.extractors).where(_files.sha256 == sha256).values(served=True))
-    update(db, extractor=sha256, upgrade=None, upgrade_note="")
+    current = read(db).extractor
+    if current != sha256:
+        update(db, extractor=sha256, previous=current)
+    update(db, upgrade=None, upgrade_note="")
     mark_edited(db)
 
 
-def extractors(db: sa.Connection, *, served: bool = False) -> dict[str, ExtractorFile]:
-    """The stored files by hash, oldest first; with `served`, those that the fleet has used."""
+def extractors(db: sa.Connection) -> dict[str, ExtractorFile]:
+    """The stored files by hash, oldest first."""
     query = sa.select(_files.sha256, _files.length, _files.space, _files.dim).order_by(_files.seq)
-    rows = db.execute(query.where(_files.served) if served else query)
-    return {row.sha256: ExtractorFile(*row) for row in rows}
+    return {row.sha256: ExtractorFile(*row) for row in db.execute(query)}
 
 
 def extractor_data(db: sa.Connection, sha256: str) -> bytes:

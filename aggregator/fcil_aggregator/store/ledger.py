@@ -89,6 +89,10 @@ def class_names(db: sa.Connection) -> dict[int, str]:
     return {row.id: row.name for row in db.execute(query)}
 
 
+def spaces(db: sa.Connection) -> set[str]:
+    return set(db.scalars(sa.select(groups.c.space).distinct()))
+
+
 def changed_classes(db: sa.Connection, since: int, before: int) -> list[int]:
     """The classes that got data in tasks `since` to `before` - 1."""
     query = sa.select(groups.c.class_id).where(groups.c.task >= since, groups.c.task < before)
@@ -113,6 +117,23 @@ def arrivals(db: sa.Connection, task: int) -> int:
     """How many contributions a task has."""
     query = sa.select(sa.func.count()).where(contributions.c.task == task)
     return db.execute(query).scalar_one()
+
+
+def has_arrivals(db: sa.Connection, since: int, before: int) -> bool:
+    """Whether devices contributed to tasks `since` to `before` - 1."""
+    task = contributions.c.task
+    return db.scalar(sa.select(task).where(task >= since, task < before).limit(1)) is not None
+
+
+def share_since(db: sa.Connection, since: int, before: int) -> float:
+    """Of the images in tasks up to `before` - 1, the share from task `since` on."""
+    fresh, later = (
+        sa.select(sa.func.sum(groups.c.samples)).where(groups.c.task >= task)
+        for task in (since, before)
+    )
+    everything = sa.select(sa.func.sum(classes.c.samples))
+    recent, total, pending = (int(db.scalar(query) or 0) for query in (fresh, everything, later))
+    return (recent - pending) / max(total - pending, 1)
 
 
 def find_class(db: sa.Connection, name: str) -> int:

@@ -25,7 +25,10 @@ fleet = sa.Table(
     _column("method", sa.Text),
     _column("transform", sa.Text),
     sa.Column("extractor", sa.Text),
+    sa.Column("previous", sa.Text),
     sa.Column("upgrade", sa.Text),
+    # The upgrade waits at least until this task has opened.
+    _column("upgrade_after", sa.Integer, 0),
     _column("upgrade_note", sa.Text, ""),
     # The task that contributions go into, and whether an operator holds it open.
     _column("task", sa.Integer, 0),
@@ -53,7 +56,6 @@ extractors = sa.Table(
     _column("space", sa.Text),
     _column("dim", sa.Integer),
     _column("length", sa.Integer),
-    _column("served", sa.Boolean, False),
     _column("data", sa.LargeBinary),
 )
 
@@ -63,6 +65,7 @@ maps = sa.Table(
     metadata,
     _column("source", sa.Text, primary_key=True),
     _column("target", sa.Text, primary_key=True),
+    _column("doubt", sa.Double),
     _column("data", sa.LargeBinary),
 )
 

@@ -1,0 +1,16 @@
+"""The methods by name. Each turns the ledger's statistics, and perhaps rounds, into a head."""
+
+from functools import partial
+
+from fcil_aggregator.methods import paper, warm
+from fcil_aggregator.methods.base import Method
+from fcil_proto.command import MethodName
+
+DEFAULT_METHOD: MethodName = "fclpf-warm"
+METHODS: dict[str, Method] = {
+    "fclpf-warm": Method(warm.learn),
+    "prototypes": Method(warm.learn_prototypes, has_rounds=False),
+    "fclpf": Method(partial(paper.learn, pseudo=True), is_paper=True),
+    "fedavg": Method(paper.learn, is_paper=True),
+    "fedprox": Method(partial(paper.learn, proximal=True), is_paper=True),
+}

@@ -1,0 +1,204 @@
+"""`prototypes`, and `fclpf-warm`, which goes on from it to train on real and pseudo features.
+
+Rounds measure how far the gradient on devices' features is from the surrogate's. That correction
+is all that they leave behind: it is the residual, and later tasks start with it.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from fcil_aggregator.methods import discriminant
+from fcil_aggregator.methods.base import Job, Learning, Outcome, Round, Updates
+from fcil_aggregator.methods.discriminant import Covariance, Linear
+from fcil_aggregator.methods.packing import Packer, head_bits
+from fcil_aggregator.methods.surrogate import Surrogate
+from fcil_proto.arrays import Array, Bits, Floats
+from fcil_proto.head import Head, softmax
+from fcil_proto.messages import Refine
+
+_EFFORT = 3.0
+"""Rounds for each device if every image is new. A task with a tenth of them gets a tenth."""
+_SMALL_DATA_ROUNDS = 4
+LEAST_DEVICES = 5
+HANDICAP = 0.45
+_LEAST_GAIN = 0.003
+_TOLERATED_ERRORS = 0.02
+
+
+class _Residual(msgspec.Struct):
+    """The correction [C, D + 1] about the origin, and the state of the fleet that it suited."""
+
+    space: str
+    ids: list[int]
+    samples: list[float]
+    margin: float
+    correction: Array
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    correction: Floats
+    head: Head
+    linear: Linear
+
+
+def effort(fresh_share: float, freedom: float, features: int) -> tuple[int, float]:
+    """The most rounds that a task gets, and the share of devices in them."""
+    if freedom < features:  # Too few groups to know the covariance, and so few devices to ask.
+        return _SMALL_DATA_ROUNDS, 1.0
+    total = _EFFORT * fresh_share
+    return max(1, round(total)), min(1.0, total)
+
+
+def learn_prototypes(job: Job) -> Learning:
+    yield from ()
+    spread, linear, packer = _discriminant(job, 4)
+    return Outcome(_levelled(_pack(packer, linear, spread), job, linear))
+
+
+def learn(job: Job) -> Learning:
+    known, settings = job.statistics, job.settings
+    spread, calibrated, packer = _discriminant(job, 8)
+    if len(known.ids) < 2:
+        return Outcome(_pack(packer, calibrated, spread))
+    # With little data, training starts less sure of itself, or it would find nothing to learn.
+    start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 1 / 3)))
+    surrogate = Surrogate(known, spread, start)
+    floor = surrogate.accuracy(start.rows) - _TOLERATED_ERRORS
+
+    def candidate(correction: Floats) -> _Candidate | None:
+        """None if the aggregator's own pseudo features speak against it."""
+        correction = correction * min(1, surrogate.reach / (surrogate.length(correction) + 1e-30))
+        linear = replace(start, rows=surrogate.minimise(correction))
+        if not np.isfinite(linear.rows).all() or surrogate.accuracy(linear.rows) < floor:
+            return None
+        return _Candidate(correction, _pack(packer, linear, spread), linear)
+
+    carried, nothing = _carried(job, start), np.zeros_like(start.rows)
+    best = (
+        candidate(carried)
+        or candidate(nothing)
+        or _Candidate(nothing, _pack(packer, start, spread), start)
+    )
+    carried = best.correction
+    most, fraction = effort(known.fresh_share, known.freedom, known.means.shape[1])
+    most, fraction = settings.rounds or most, settings.round_fraction or fraction
+    is_known = known.freedom >= known.means.shape[1]
+    # Where the covariance is poorly known, so is the curvature, and a full stride overshoots.
+    stride = 1.0 if is_known else 0.125
+    trial, done = best, 0
+    losses: dict[str, float] = {}
+    for index in range(most + 1 if job.has_data else 0):
+        # The last round only scores. Devices keep the head that they scored, so it is free.
+        recipe = Refine(head_bits(*known.means.shape) if index < most else None)
+        within = math.inf if index <= 1 else settings.rounds_time
+        updates = yield Round(
+            trial.head, lambda _, r=recipe: r, index, fraction, LEAST_DEVICES, index > 0, within
+        )
+        if not updates:
+            break
+        scores = {
+            device: float(item.arrays["loss"].values()[0]) for device, item in updates.items()
+        }
+        gain = _median_gain(losses, scores) if index else math.inf
+        if gain > 0:
+            best, losses, done = trial, scores, index
+        if recipe.bits is None or 0 < gain < _LEAST_GAIN or (gain <= 0 < done and is_known):
+            break
+        if gain > 0:
+            wanted = carried + _correction(updates, trial, surrogate, defend=settings.defence)
+        else:
+            stride /= 2
+        following = None
+        while following is None and stride > 0.05:
+            following = candidate(best.correction + stride * (wanted - best.correction))
+            stride /= 1 if following else 2
+        if following is None:
+            break
+        trial = following
+    scale = calibrated.margin(known.means) / best.linear.margin(known.means)
+    head = _levelled(best.head.rescaled(scale), job, calibrated)
+    return Outcome(head, _to_carry(job, best.correction, start), done)
+
+
+def _discriminant(job: Job, prototype_bits: Bits) -> tuple[Covariance, Linear, Packer]:
+    known, unit = job.statistics, job.transform == "sqrt-l2"
+    spread = discriminant.covariance(known, unit=unit)
+    distance = discriminant.unit_spread(known) if unit else float(spread.variances.sum())
+    linear = discriminant.calibrated(known, spread, unit=unit)
+    return spread, linear, Packer(job, prototype_bits, distance)
+
+
+def _pack(packer: Packer, linear: Linear, spread: Covariance) -> Head:
+    return packer.quantised(linear.weights, linear.bias, np.sqrt(spread.variances))
+
+
+def _levelled(head: Head, job: Job, calibrated: Linear) -> Head:
+    """A carried prototype is inexact, so it would lose images to measured ones. Give it a start."""
+    doubts = job.statistics.doubts
+    if not doubts.any():
+        return head
+    start = HANDICAP * calibrated.margin(job.statistics.means) * np.mean(doubts == 0) * doubts
+    bias = Array.of(head.model.bias.values() + start / head.model.scale)
+    return Head(msgspec.structs.replace(head.model, bias=bias))
+
+
+def _median_gain(before: dict[str, float], after: dict[str, float]) -> float:
+    """The typical device's fall in loss, as a share. A minority of liars cannot sway it."""
+    gains = [1 - loss / max(before[device], 1e-12) for device, loss in after.items()]
+    return float(np.median(gains))
+
+
+def _correction(updates: Updates, at: _Candidate, surrogate: Surrogate, *, defend: bool) -> Floats:
+    """The devices' gradient, less the part of the surrogate's that it takes the place of."""
+    head, centre = at.head, at.linear.centre
+    shift = head.prototypes.mean(axis=0) - centre
+    gradients, masses = [], []
+    for update in updates.values():
+        weights, bias = (
+            update.arrays["weights"].values() / head.columns,
+            update.arrays["bias"].values(),
+        )
+        gradients.append(np.column_stack([weights + np.outer(bias, shift), bias]))
+        masses.append(update.arrays["mass"].values().clip(0, 1))
+    trust = np.ones(len(gradients), np.float32)
+    if defend:
+        lengths = [np.linalg.norm(gradient[:, :-1] * head.columns) for gradient in gradients]
+        for sizes in np.array(lengths), np.sum(masses, axis=1):
+            trust = np.minimum(trust, 3 * np.median(sizes) / np.maximum(sizes, 1e-30))
+    gradient = sum(factor * part for factor, part in zip(trust, gradients, strict=True))
+    mass = trust @ np.array(masses)
+    sent = np.column_stack([head.weights, head.bias + head.weights @ centre])
+    correction: Floats = gradient - surrogate.gradient(softmax(surrogate.logits(sent)), mass)
+    return correction / max(1, mass.max())
+
+
+def _carried(job: Job, start: Linear) -> Floats:
+    """The residual, faded as far as a class or the whole fleet has changed since."""
+    known, correction = job.statistics, np.zeros_like(start.rows)
+    if job.residual is None:
+        return correction
+    residual = msgspec.msgpack.decode(job.residual, type=_Residual)
+    if residual.space != job.space or not set(residual.ids) <= set(known.ids):
+        return correction
+    row_of = {class_id: row for row, class_id in enumerate(known.ids)}
+    rows = [row_of[class_id] for class_id in residual.ids]
+    ratio = residual.margin / start.margin(known.means)
+    fading = np.minimum(1, residual.samples / known.samples[rows]) * min(1, 1.25 * ratio)
+    correction[rows] = residual.correction.values() * fading[:, None]
+    correction[:, :-1] -= np.outer(correction[:, -1], start.centre)
+    return correction
+
+
+def _to_carry(job: Job, correction: Floats, start: Linear) -> bytes | None:
+    if not correction.any():
+        return None
+    known, about_origin = job.statistics, correction.copy()
+    about_origin[:, :-1] += np.outer(correction[:, -1], start.centre)
+    margin = start.margin(known.means)
+    return msgspec.msgpack.encode(
+        _Residual(job.space, known.ids, known.samples.tolist(), margin, Array.of(about_origin))
+    )

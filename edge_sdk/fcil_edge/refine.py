@@ -1,0 +1,65 @@
+"""A device's part in a round of `fclpf-warm`: its loss and gradient on real and pseudo features."""
+
+import numpy as np
+
+from fcil_edge.pseudo import TrainingSet
+from fcil_proto.arrays import Array, Bits, Floats, Ints
+from fcil_proto.head import Head, softmax
+
+PSEUDO_WEIGHT = 0.1
+"""A pseudo feature counts for this much of the real one that it was made from."""
+_BATCH_LOGITS = 2**18
+
+
+def refine(
+    head: Head, features: Floats, labels: Ints, floor: int, bits: Bits | None
+) -> dict[str, Array]:
+    """The arrays of an update. features [N, D], labels [N] as rows of the head.
+
+    An image weighs 1 / (its class's images in the fleet). Every feature, real or pseudo, is a
+    prototype plus a real image's residual, so logits are sums of two small tables, and no pseudo
+    feature is ever built.
+    """
+    prototypes, classes = head.prototypes, len(head.names)
+    data = TrainingSet(features, labels, prototypes)
+    residuals = features - prototypes[labels]
+    of_prototypes, of_residuals = (
+        prototypes @ head.weights.T + head.bias,
+        residuals @ head.weights.T,
+    )
+    weights = 1 / head.samples[labels[data.sources]]
+    weights[len(labels) :] *= PSEUDO_WEIGHT
+    by_prototype, by_image = np.zeros_like(of_prototypes), np.zeros_like(of_residuals)
+    loss, step = 0.0, max(1, _BATCH_LOGITS // classes)
+    # A run of one label holds no image twice, so its errors can be added in one go.
+    runs = np.flatnonzero(np.diff(data.labels, prepend=-1, append=-1))
+    for begin, end in zip(runs, runs[1:], strict=False):
+        for start in range(begin, end, step):
+            part, label = slice(start, min(start + step, end)), data.labels[begin]
+            errors = softmax(of_prototypes[label] + of_residuals[data.sources[part]])
+            loss -= float(weights[part] @ np.log(errors[:, label] + 1e-12))
+            if bits:
+                errors[:, label] -= 1
+                errors *= weights[part, None]
+                by_prototype[label] += errors.sum(axis=0)
+                by_image[data.sources[part]] += errors
+    arrays = {"loss": Array.of(np.array([loss]))}
+    if bits is None:
+        return arrays
+    gradient = by_prototype.T @ (prototypes - prototypes.mean(axis=0))
+    gradient += level(by_image, floor).T @ residuals
+    return arrays | {
+        "weights": Array.of(gradient * head.columns, bits),
+        "bias": Array.of(by_prototype.sum(axis=0)),
+        "mass": Array.of(np.bincount(data.labels, weights, classes)),
+    }
+
+
+def level(by_image: Floats, floor: int) -> Floats:
+    """Clip each column of [N, C] so that at least `floor` images share its largest weight.
+
+    One badly classified image would otherwise be nearly all of a row of the gradient.
+    """
+    ceiling = np.partition(np.abs(by_image), -floor, axis=0)[-floor]
+    levelled: Floats = by_image.clip(-ceiling, ceiling)
+    return levelled

@@ -1,0 +1,80 @@
+"""Where a simulation's work runs: in this process, or on a Ray cluster."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fcil_edge.extractor import Extractor
+from fcil_edge.images import ImageSource
+from fcil_fleet.crew import Crew
+from fcil_proto.arrays import Floats
+
+
+class Local:
+    host = "127.0.0.1"
+    """The address at which the devices can reach this process."""
+    workers = 1
+
+    def embed(self, file: Path, batches: list[list[ImageSource]]) -> Iterable[Floats]:
+        return map(Extractor(file, os.cpu_count() or 1).embed, batches)
+
+    def crew(self, *arguments: Any) -> Any:
+        return Crew(*arguments)
+
+    def call(
+        self, crews: Sequence[Any], method: str, arguments: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
+        return [getattr(crew, method)(*own) for crew, own in zip(crews, arguments, strict=True)]
+
+
+class Ray(Local):
+    """Images travel as bytes, so the cluster needs fcil but not the data."""
+
+    def __init__(self, ray: Any, *, is_local: bool) -> None:
+        self._ray = ray
+        self.host = "127.0.0.1" if is_local else ray.util.get_node_ip_address()
+        self.workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+    def embed(self, file: Path, batches: list[list[ImageSource]]) -> Iterable[Floats]:
+        model, task = self._ray.put(file.read_bytes()), self._ray.remote(_embed)
+        for start in range(0, len(batches), 2 * self.workers):
+            wave = [
+                [image.read_bytes() if isinstance(image, Path) else image for image in batch]
+                for batch in batches[start : start + 2 * self.workers]
+            ]
+            yield from self._ray.get([task.remote(model, batch) for batch in wave])
+
+    def crew(self, *arguments: Any) -> Any:
+        actor = self._ray.remote(Crew).options(num_cpus=0, scheduling_strategy="SPREAD")
+        return actor.remote(*arguments)
+
+    def call(
+        self, crews: Sequence[Any], method: str, arguments: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
+        calls = zip(crews, arguments, strict=True)
+        return list(self._ray.get([getattr(crew, method).remote(*own) for crew, own in calls]))
+
+
+def _embed(model: bytes, images: list[ImageSource]) -> Floats:
+    return Extractor(model).embed(images)
+
+
+@contextlib.contextmanager
+def engine(ray_address: str | None) -> Iterator[Local]:
+    """`ray_address` is a cluster's, "local" to start one on loopback, or None for no Ray."""
+    if ray_address is None:
+        yield Local()
+        return
+    is_local = ray_address == "local"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if is_local:  # Read at import. Without it, Ray serves on every interface.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    ray.init(ray_address, logging_level="ERROR", **{"include_dashboard": False} if is_local else {})
+    try:
+        yield Ray(ray, is_local=is_local)
+    finally:
+        ray.shutdown()

@@ -1,0 +1,76 @@
+"""Link profiles, and how long a task takes over one."""
+
+from dataclasses import dataclass
+
+from fcil_proto.errors import InputError
+
+
+@dataclass(frozen=True)
+class LinkProfile:
+    """Rates in kbit/s and the round trip in seconds.
+
+    In every `period` seconds the link passes nothing for the last `outage`.
+    """
+
+    up: float
+    down: float
+    latency: float
+    outage: float = 0.0
+    period: float = 60.0
+
+    @classmethod
+    def parse(cls, text: str) -> "LinkProfile":
+        """A profile's name, or `rate=20,latency=2` with any of up, down, outage and period."""
+        if known := PROFILES.get(text.strip().lower().replace("-", "").replace(" ", "")):
+            return known
+        try:
+            pairs = (item.split("=") for item in text.split(","))
+            values = {key.strip(): float(value) for key, value in pairs}
+            rates = dict.fromkeys(["up", "down"], values.pop("rate")) if "rate" in values else {}
+            link = cls(**{"latency": 0.0} | rates | values)
+            if min(link.up, link.down) > 0 and link.latency >= 0 and 0 <= link.outage < link.period:
+                return link
+        except (ValueError, TypeError):
+            pass
+        raise InputError(
+            f"{text!r} is not a link. Choose nb-iot, lte-m, 3g, satellite or wi-fi, or write "
+            "rate=KBIT_S,latency=SECONDS, adding outage=SECONDS,period=SECONDS if you like."
+        )
+
+    def seconds(self, up: float, down: float, trips: float) -> float:
+        """For bytes that go one after another, in `trips` questions and answers."""
+        busy = up / (125 * self.up) + down / (125 * self.down) + trips * self.latency
+        return busy / (1 - self.outage / self.period)
+
+
+PROFILES = {
+    "nbiot": LinkProfile(up=20, down=20, latency=2.0),
+    "ltem": LinkProfile(up=300, down=300, latency=0.2),
+    "3g": LinkProfile(up=700, down=1600, latency=0.3),
+    "satellite": LinkProfile(up=128, down=512, latency=0.7, outage=3),
+    "wifi": LinkProfile(up=20_000, down=20_000, latency=0.01),
+}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One device's share of a step in a task: bytes, round trips and seconds of computing."""
+
+    up: float = 0
+    down: float = 0
+    trips: float = 0
+    computing: float = 0
+
+    def seconds(self, link: LinkProfile) -> float:
+        return link.seconds(self.up, self.down, self.trips) + self.computing
+
+
+def task_seconds(
+    link: LinkProfile, sharing: list[Phase], a_round: list[Phase], rounds: int, pulling: list[Phase]
+) -> float:
+    """Devices work side by side on links of their own, and each step waits for the slowest."""
+    share, one, pull = (
+        max((phase.seconds(link) for phase in step), default=0.0)
+        for step in (sharing, a_round, pulling)
+    )
+    return share + rounds * one + pull
