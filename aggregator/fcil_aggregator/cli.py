@@ -98,9 +98,7 @@ def _learning(commands: Any) -> None:
     add("--to", type=positive, metavar="VERSION", help="(default: the one before the newest)")
     add = _command(commands, "upgrade", "move the fleet to a new extractor")
     add("--extractor", type=Path, metavar="FILE")
-    add(
-        "--tasks", type=positive, default=1, metavar="N", help="calibrate over N tasks (default: 1)"
-    )
+    add("--no-refine", action="store_true", help="stop running both once the fleet has moved")
     add("--rollback", action="store_true", help="call the upgrade off, or undo the last one")
     add = _command(commands, "train", "train a whole network on devices that have torch")
     add("--start", type=Path, required=True, metavar="FILE", help="from `fcil-backbone start`")

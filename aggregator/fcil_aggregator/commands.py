@@ -156,7 +156,7 @@ def upgrade(arguments: Namespace) -> None:
     with _operator(arguments, changes_head=True) as operator:
         if arguments.rollback:
             print(operator.roll_back_upgrade())
-        elif operator.upgrade(arguments.extractor, arguments.tasks):
+        elif operator.upgrade(arguments.extractor, refine=not arguments.no_refine):
             print("The fleet is on the new extractor.")
         else:
             print(

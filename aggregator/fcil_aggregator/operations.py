@@ -113,10 +113,10 @@ class Operator:
             heads.publish(db, old._replace(epoch=row.epoch), row.task, 0, time.time())
             return version
 
-    def upgrade(self, extractor: Path, tasks: int = 1) -> bool:
+    def upgrade(self, extractor: Path, *, refine: bool = True) -> bool:
         """True if the fleet is on the new extractor already; False if it will calibrate first."""
         with self.database.write() as db:
-            return upgrade.begin(db, extractor.read_bytes(), tasks)
+            return upgrade.begin(db, extractor.read_bytes(), refine=refine)
 
     def roll_back_upgrade(self) -> str:
         with self.database.write() as db:

@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed
 from fcil_aggregator.node import Node, log
 from fcil_aggregator.store import access, ledger, maps
 from fcil_proto import limits
+from fcil_proto.arrays import Array
 from fcil_proto.codec import encode, kind_of
 from fcil_proto.display import printable
 from fcil_proto.errors import ProtocolError, RefusedError, StateError
@@ -177,7 +178,8 @@ class Session:
                 async with node.transfers:
                     target = node.view.plan.spaces[0]
                     translation = await store.read(maps.route, message.space, target)
-                    await self.link.send(_within(message.limit, translation))
+                    coarse = replace(translation, matrix=Array.of(translation.matrix.values(), 8))
+                    await self.link.send(_within(message.limit, coarse))
             case Update():
                 pass  # Its round has given up on it.
             case _:

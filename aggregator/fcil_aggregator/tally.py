@@ -33,15 +33,15 @@ class Summary:
     doubt: float = 0.0
 
     def residuals(self) -> Floats:
-        return (self.groups - self.mean) * np.sqrt(self.trust * self.sizes)[:, None]
+        scales: Floats = np.sqrt(self.trust * self.sizes)
+        return (self.groups - self.mean) * scales[:, None]
 
 
 def summarise(means: Floats, sizes: Floats, devices: list[str], *, defend: bool) -> Summary:
     """means [G, D] and sizes [G], with the device that sent each. Their order does not matter."""
     order = np.argsort((means * np.cos(np.arange(means.shape[1], dtype="f4"))).sum(1) * 1e4 % 1)
     means, sizes = means[order], sizes[order]
-    numbers: dict[str, int] = {}
-    owners = np.array([numbers.setdefault(devices[row], len(numbers)) for row in order])
+    owners = defence.numbered([devices[row] for row in order])
     if defend:
         sizes = defence.trusted_sizes(means, sizes, owners)
         means, sizes = means[sizes > 0], sizes[sizes > 0]

@@ -5,36 +5,57 @@ carry the groups across whenever a head is solved. So a move is one transaction,
 going back.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.methods import calibration, defence
+from fcil_aggregator.methods.calibration import Map
 from fcil_aggregator.store import fleet, ledger, maps
 from fcil_aggregator.store.database import Database
+from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
 
 _MOST_GROUPS = 8192
+_SETTLED_DOUBT = 0.25
 
 
-def begin(db: sa.Connection, data: bytes, tasks: int = 1) -> bool:
-    """Offer an extractor to the devices. True if it needs no calibration, and is now in use."""
+class _Pairs(NamedTuple):
+    """The same groups in two spaces, a row each."""
+
+    source: Floats
+    target: Floats
+    sizes: Floats
+    classes: Ints
+    devices: np.ndarray
+
+
+def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
+    """Offer an extractor to the devices. True if it needs no calibration, and is now in use.
+
+    With `refine`, devices go on pairing after the move, until the map is about as good as it gets.
+    """
     file, row = fleet.describe(data), fleet.read(db)
-    if row.upgrade not in (None, file.sha256):
+    if file.sha256 == row.extractor:
+        return True
+    if row.stage in ("move", "move, refine") and row.upgrade != file.sha256:
         raise InputError("Another upgrade is under way. End it with `upgrade --rollback` first.")
     fleet.add_extractor(db, file, data)
     if ledger.spaces(db) <= maps.routes(db, file.space).keys():
         fleet.serve_extractor(db, file.sha256)
         return True
     note = "waiting for devices to learn new images with both extractors"
-    fleet.update(db, upgrade=file.sha256, upgrade_note=note, upgrade_after=row.task + tasks)
+    stage = "move, refine" if refine else "move"
+    fleet.update(db, upgrade=file.sha256, upgrade_note=note, stage=stage)
     return False
 
 
 def roll_back(db: sa.Connection) -> str:
-    """Give up an upgrade that is under way, or else undo the last one."""
+    """Give up an upgrade that has not moved the fleet yet, or else undo the last one."""
     row = fleet.read(db)
-    if row.upgrade:
-        fleet.update(db, upgrade=None, upgrade_note="")
+    if row.upgrade and row.stage != "refine":
+        fleet.end_pairing(db)
         return "The upgrade is called off."
     files = fleet.extractors(db)
     if row.previous is None:
@@ -49,17 +70,21 @@ def roll_back(db: sa.Connection) -> str:
 
 
 def advance(database: Database, row: fleet.FleetRow) -> None:
-    """Switch, if the closed tasks hold enough paired groups for a sound calibration."""
+    """Move once the closed tasks hold enough paired groups; after that, fit a better map."""
+    has_moved = row.stage == "refine"
     with database.snapshot() as db:
         files = fleet.extractors(db)
         old, new = files[row.extractor or ""].space, files[row.upgrade or ""].space
-        entries = [e for e in ledger.paired_entries(db, new, row.task) if e.space == old]
-    if not entries:
+        if has_moved:
+            old, new = new, old
+        pairs = _pairs(db, old, new, row.task)
+        last = maps.doubt(db, old, new) if has_moved else 1.0
+    if pairs is None:
         return
-    if row.task < row.upgrade_after:
-        fitted, note = None, f"calibrating until task {row.upgrade_after - 1} closes"
-    else:
-        fitted, note = _fit(entries)
+    doubt = calibration.doubt(*pairs.source.shape)
+    if has_moved and doubt > max(0.9 * last, _SETTLED_DOUBT):
+        return
+    fitted, note = _fit(pairs)
     with database.write() as db:
         now = fleet.read(db)
         if (now.extractor, now.upgrade, now.epoch) != (row.extractor, row.upgrade, row.epoch):
@@ -67,37 +92,61 @@ def advance(database: Database, row: fleet.FleetRow) -> None:
         if fitted is None:
             fleet.update(db, upgrade_note=note)
             return
-        maps.save(db, old, new, fitted[0])
-        maps.save(db, new, old, fitted[1])
-        fleet.serve_extractor(db, row.upgrade or "")
+        _save(db, old, new, fitted)
+        target, source = (row.extractor, row.upgrade) if has_moved else (row.upgrade, row.extractor)
+        fleet.serve_extractor(db, target or "")
+        if row.stage != "move" and doubt > _SETTLED_DOUBT:
+            note = f"moved; refining the calibration, from {len(pairs.sizes)} paired groups so far"
+            fleet.update(db, upgrade=source, upgrade_note=note, stage="refine")
 
 
 def refit(db: sa.Connection) -> bool:
-    """Fit every map again from what the ledger now holds. False if one had to be kept as it was."""
+    """Fit every map again from what the ledger now holds. False if one had to stay as it was."""
     is_whole = True
     for source, target in maps.edges(db):
-        entries = ledger.paired_entries(db, target, fleet.read(db).task + 1)
-        if entries := [entry for entry in entries if entry.space == source]:
-            if fitted := _fit(entries)[0]:
-                maps.save(db, source, target, fitted[0])
-                maps.save(db, target, source, fitted[1])
-            is_whole &= fitted is not None
+        if source < target:
+            pairs = _pairs(db, source, target, fleet.read(db).task + 1)
+            if fitted := pairs and _fit(pairs)[0]:
+                _save(db, source, target, fitted)
+            is_whole &= bool(fitted)
     return is_whole
 
 
-def _fit(entries: list[ledger.Entry]) -> tuple[tuple[calibration.Map, calibration.Map] | None, str]:
-    """The maps there and back, or why there are none yet."""
-    stride = -(-sum(len(entry.groups.counts) for entry in entries) // _MOST_GROUPS)
-    entries = entries[::stride]
+def _save(db: sa.Connection, source: str, target: str, fitted: tuple[Map, Map]) -> None:
+    maps.save(db, source, target, fitted[0])
+    maps.save(db, target, source, fitted[1])
+
+
+def _pairs(db: sa.Connection, source: str, target: str, before: int) -> _Pairs | None:
+    names = ledger.class_names(db)
+    found = [
+        (names[entry.class_id], entry, *(entry.groups.means, paired)[::order])
+        for first, second, order in ((source, target, 1), (target, source, -1))
+        for entry in ledger.paired_entries(db, second, before)
+        if entry.space == first and (paired := entry.groups.paired)
+    ]
+    if not found:
+        return None
+    # By content, so that nothing depends on which device was first.
+    found.sort(key=lambda item: (item[0], item[2].data))
+    found = found[:: -(-sum(len(item[1].groups.counts) for item in found) // _MOST_GROUPS)]
+    labels, entries, sources, targets = zip(*found, strict=True)
     counts = [len(entry.groups.counts) for entry in entries]
-    source = np.vstack([entry.groups.means.values() for entry in entries])
-    target = np.vstack([entry.groups.paired.values() for entry in entries if entry.groups.paired])
-    sizes = np.concatenate([entry.groups.counts for entry in entries]).astype(np.float32)
-    classes = np.repeat([entry.class_id for entry in entries], counts)
-    devices = np.repeat([entry.device for entry in entries], counts)
+    return _Pairs(
+        np.vstack([array.values() for array in sources]),
+        np.vstack([array.values() for array in targets]),
+        np.concatenate([entry.groups.counts for entry in entries]).astype(np.float32),
+        np.repeat(np.unique(labels, return_inverse=True)[1], counts),
+        np.repeat([entry.device for entry in entries], counts),
+    )
+
+
+def _fit(pairs: _Pairs) -> tuple[tuple[Map, Map] | None, str]:
+    """The maps there and back, or why there are none yet."""
+    source, target, sizes, classes, devices = pairs
     for class_id in np.unique(classes):
         rows = np.flatnonzero(classes == class_id)
-        owners = np.unique(devices[rows], return_inverse=True)[1]
+        owners = defence.numbered(devices[rows].tolist())
         trusted = [defence.trusted_sizes(x[rows], sizes[rows], owners) for x in (source, target)]
         sizes[rows] = np.minimum(*trusted)
     # A sole owner's claim cannot be checked, so no group outweighs the usual one by much.

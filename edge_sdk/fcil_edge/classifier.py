@@ -12,7 +12,7 @@ from fcil_proto.messages import Transform
 
 UNKNOWN_ABOVE = 1.5
 _USUAL_SPREAD = 0.25
-"""The squared distance of a unit-length feature from its prototype, when nothing better is known."""
+"""The squared distance of a unit-length feature from its prototype, for want of better."""
 _SHARPNESS = 20.0
 _NOISE_ALLOWANCE = 0.6
 """A prototype of n images is off by spread / n. Allowing for all of that lets it swamp the rest."""

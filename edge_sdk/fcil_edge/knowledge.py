@@ -59,7 +59,7 @@ class Knowledge:
                 self._in_head |= {key for key, n in state.class_ids().items() if n in head.rows}
             for pile in state.piles():
                 after = b""
-                while self._lacks(pile.key) and (page := state.unshared(pile, _PAGE, after)):
+                while self.lacks(pile.key) and (page := state.unshared(pile, _PAGE, after)):
                     self._count(page)
                     after = page[-1].hash
             for seq in state.outstanding(head.model.notice.tasks if head else 0):
@@ -69,20 +69,20 @@ class Knowledge:
                     self._add(name_key(groups.name), groups.name, total, sum(groups.counts))
             self._publish()
 
-    def _lacks(self, key: str) -> bool:
+    def lacks(self, key: str) -> bool:
         return key not in self._in_head
 
     def _count(self, features: Sequence[Feature]) -> None:
         by_class: dict[str, list[Feature]] = {}
         for item in features:
-            if item.space == self._space and self._lacks(item.key):
+            if item.space == self._space and self.lacks(item.key):
                 by_class.setdefault(item.key, []).append(item)
         for key, items in by_class.items():
             vectors = transform(np.array([item.vector for item in items]), self._transform)
             self._add(key, items[0].name, vectors.sum(axis=0), len(items))
 
     def _add(self, key: str, name: str, total: Floats, count: int) -> None:
-        if self._lacks(key):
+        if self.lacks(key):
             old = self._local.get(key) or Local(name, np.zeros_like(total), 0)
             self._local[key] = Local(old.name, old.total + total, old.count + count)
 

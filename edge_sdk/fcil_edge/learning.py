@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,15 +73,15 @@ class Intake:
         for item in offered:
             self._recent.pop(item.hash, None)
 
-    def _is_new(self, image: bytes, key: str, describe: Callable[[], str]) -> bool:
-        known = self._recent.get(image) or self._state.class_of(image)
+    def _is_new(self, image: bytes, key: str, stored: dict[bytes, str], described: str) -> bool:
+        known = self._recent.get(image) or stored.get(image)
         if known is None:
             self._recent[image] = key
         elif known == key:
             self.result.duplicates += 1
         else:
             self.result.failed.append(
-                f"{describe()} was learned before as {known!r}, and an image has one class."
+                f"{described} was learned before as {known!r}, and an image has one class."
             )
         return known is None
 
@@ -99,7 +99,8 @@ class Intake:
                 for index, (image, name, key) in enumerate(items):
                     try:
                         digest = fingerprint(image)
-                        if self._is_new(digest, key, lambda: _describe(image, index)):  # noqa: B023
+                        stored = self._state.classes_of([digest])
+                        if self._is_new(digest, key, stored, _describe(image, index)):
                             paired = upgrade.embed([image])[0] if upgrade else None
                             waiting.append((digest, key, name, paired))
                             yield image
@@ -125,10 +126,18 @@ class Intake:
         space: str,
         paired_space: str | None,
     ) -> Iterator[Feature]:
-        for index, ((vector, paired), name, key) in enumerate(items):
-            digest = hashlib.sha256(vector.data).digest()[:16]
-            if self._is_new(digest, key, lambda: f"Feature {index}"):  # noqa: B023
-                yield Feature(digest, key, name, space, vector, paired_space, paired)
+        numbered = enumerate(items)
+        while batch := list(islice(numbered, 256)):
+            digests = [hashlib.sha256(item[0][0].data).digest()[:16] for _, item in batch]
+            stored = self._state.classes_of(digests)
+            fresh = [
+                Feature(digest, key, name, space, vector, paired_space, paired)
+                for digest, (index, ((vector, paired), name, key)) in zip(
+                    digests, batch, strict=True
+                )
+                if self._is_new(digest, key, stored, f"Feature {index}")
+            ]
+            yield from fresh
 
 
 def _describe(image: ImageSource, index: int) -> str:

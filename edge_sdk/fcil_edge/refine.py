@@ -1,5 +1,7 @@
 """A device's part in a round of `fclpf-warm`: its loss and gradient on real and pseudo features."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from fcil_edge.pseudo import TrainingSet
@@ -33,7 +35,7 @@ def refine(
     loss, step = 0.0, max(1, _BATCH_LOGITS // classes)
     # A run of one label holds no image twice, so its errors can be added in one go.
     runs = np.flatnonzero(np.diff(data.labels, prepend=-1, append=-1))
-    for begin, end in zip(runs, runs[1:], strict=False):
+    for begin, end in pairwise(runs):
         for start in range(begin, end, step):
             part, label = slice(start, min(start + step, end)), data.labels[begin]
             errors = softmax(of_prototypes[label] + of_residuals[data.sources[part]])
@@ -51,7 +53,7 @@ def refine(
     return arrays | {
         "weights": Array.of(gradient * head.columns, bits),
         "bias": Array.of(by_prototype.sum(axis=0)),
-        "mass": Array.of(np.bincount(data.labels, weights, classes)),
+        "mass": Array.of(np.bincount(data.labels, weights, classes).astype(np.float32)),
     }
 
 

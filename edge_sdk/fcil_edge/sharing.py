@@ -1,7 +1,8 @@
 """Turning stored features into contributions: disjoint groups, none below the privacy floor."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -99,6 +100,21 @@ def in_space(feature: Feature, space: str) -> Feature:
     if feature.paired is not None and feature.paired_space == space:
         feature = feature._replace(space=space, vector=feature.paired)
     return feature._replace(paired_space=None, paired=None)
+
+
+def stranded(state: DeviceState, plan: Plan, floor: int, lacks: Callable[[str], bool]) -> list[str]:
+    """Earlier spaces with held features that are worth fetching a map for, which is large.
+
+    They are if the head `lacks` their class, or if with newer images they reach the floor.
+    """
+    if state.memory.space != plan.spaces[0]:
+        return []
+    piles = [pile for pile in state.piles() if pile.space in plan.spaces]
+    held: Counter[str] = Counter()
+    for pile in piles:
+        held[pile.key] += pile.size
+    wanted = {pile.space for pile in piles if lacks(pile.key) or held[pile.key] >= floor}
+    return sorted(wanted - {plan.spaces[0]})
 
 
 def carry(state: DeviceState, source: str, translation: Translation, plan: Plan) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +27,12 @@ BEGIN;
 CREATE TABLE blobs (name TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE images (hash BLOB PRIMARY KEY, class TEXT NOT NULL) WITHOUT ROWID;
 CREATE TABLE features (
-    hash BLOB PRIMARY KEY, class TEXT NOT NULL, name TEXT NOT NULL, contribution INTEGER,
-    space TEXT NOT NULL, paired_space TEXT, vector BLOB NOT NULL, paired BLOB);
+    id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, class TEXT NOT NULL, name TEXT NOT NULL,
+    contribution INTEGER, space TEXT NOT NULL, paired_space TEXT);
+-- Apart, since SQLite rewrites a whole row to change one column.
+CREATE TABLE vectors (
+    id INTEGER PRIMARY KEY REFERENCES features ON DELETE CASCADE, vector BLOB NOT NULL,
+    paired BLOB);
 CREATE INDEX features_by_use ON features (contribution, space, class, paired_space, hash);
 CREATE TABLE contributions (
     seq INTEGER PRIMARY KEY, id BLOB NOT NULL, samples INTEGER NOT NULL, task INTEGER,
@@ -114,9 +118,9 @@ class DeviceState:
             is_new = _check_format(db, self.folder) == 0
             # A write-ahead log would keep deleted features. This way they are overwritten.
             db.executescript("PRAGMA journal_mode=TRUNCATE; PRAGMA secure_delete=ON;")
-            db.execute("PRAGMA synchronous=FULL")
+            db.executescript("PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON;")
             if is_new:
-                db.executescript("PRAGMA auto_vacuum=FULL;" + _SCHEMA)
+                db.executescript("PRAGMA page_size=16384; PRAGMA auto_vacuum=FULL;" + _SCHEMA)
             if stored := _blob(db, "memory"):
                 return msgspec.msgpack.decode(stored, type=Memory)
         # Not stored yet, so copies of an unused folder each make a secret of their own.
@@ -173,38 +177,29 @@ class DeviceState:
 
     # Features
 
-    def class_of(self, image: bytes) -> str | None:
-        """The class as which an image was learned, unless that was with a foreign extractor."""
-        query = (
-            "SELECT images.class, space FROM images LEFT JOIN features USING (hash) WHERE hash=?"
-        )
+    def classes_of(self, images: Sequence[bytes]) -> dict[bytes, str]:
+        """The class as which each was learned, unless that was with a foreign extractor."""
         plan = self.memory.plan
-        for key, space in self._rows(query, image):
-            if (
-                space is None
-                or space in (plan.spaces if plan else ())
-                or space == self.memory.space
-            ):
-                return str(key)
-        return None
+        usable = {None, self.memory.space, *(plan.spaces if plan else ())}
+        query = (
+            "SELECT hash, images.class, space FROM images LEFT JOIN features USING (hash) "
+            f"WHERE hash IN ({','.join('?' * len(images))})"
+        )
+        return {image: key for image, key, space in self._rows(query, *images) if space in usable}
 
-    def add(self, features: Iterable[Feature]) -> list[Feature]:
+    def add(self, features: Sequence[Feature]) -> list[Feature]:
         """Store the features of images that are new, and return those."""
-        new: dict[bytes, Feature] = {}
         with self._lock:
-            for item in features:
-                if self.class_of(item.hash) is None:
-                    new.setdefault(item.hash, item)
+            known = self.classes_of([item.hash for item in features])
+            new = [item for item in features if item.hash not in known]
             with self._transaction() as db:
-                for item in new.values():
-                    db.execute("REPLACE INTO images VALUES (?, ?)", (item.hash, item.key))
-                    _write_feature(db, item)
-        return list(new.values())
+                db.executemany("REPLACE INTO images VALUES (?, ?)", (item[:2] for item in new))
+                _write_features(db, new)
+        return new
 
     def rewrite(self, features: Iterable[Feature]) -> None:
         with self._transaction() as db:
-            for item in features:
-                _write_feature(db, item)
+            _write_features(db, list(features))
 
     def piles(self) -> list[Pile]:
         return [
@@ -216,7 +211,7 @@ class DeviceState:
         ]
 
     def unshared(self, pile: Pile, limit: int, after: bytes = b"") -> list[Feature]:
-        """Features of a pile, in hash order: neighbouring video frames end up in different groups."""
+        """A pile's features in hash order, so neighbouring video frames are in different groups."""
         return self._features(
             "contribution IS NULL AND space=? AND class=? AND paired_space IS ? AND hash>?",
             (pile.space, pile.key, pile.paired_space, after),
@@ -231,17 +226,17 @@ class DeviceState:
         return int(self._rows(f"SELECT count(*) FROM features WHERE {_SHARED}")[0][0])
 
     def _features(self, condition: str, arguments: tuple[object, ...], limit: int) -> list[Feature]:
-        # The inner query sorts hashes alone, not whole vectors.
+        # The inner query sorts hashes alone, with no vectors.
         rows = self._rows(
-            "SELECT hash, class, name, space, vector, paired_space, paired FROM features WHERE "
-            f"hash IN (SELECT hash FROM features WHERE {condition} ORDER BY hash LIMIT ?) "
-            "ORDER BY hash",
+            "SELECT hash, class, name, space, vector, paired_space, paired FROM "
+            f"(SELECT * FROM features WHERE {condition} ORDER BY hash LIMIT ?) "
+            "CROSS JOIN vectors USING (id)",
             *arguments,
             limit,
         )
         return [
             Feature(image, key, name, space, _floats(vector), other, paired and _floats(paired))
-            for image, key, name, space, vector, other, paired in rows
+            for image, key, name, space, vector, other, paired in sorted(rows)
         ]
 
     def drop_features(self, before_task: int) -> None:
@@ -354,10 +349,16 @@ def _floats(data: bytes) -> Floats:
     return np.frombuffer(data, "<f4")
 
 
-def _write_feature(db: sqlite3.Connection, item: Feature) -> None:
-    vector = item.vector.astype("<f4").tobytes()
-    paired = None if item.paired is None else item.paired.astype("<f4").tobytes()
-    db.execute(
-        "REPLACE INTO features VALUES (?, ?, ?, NULL, ?, ?, ?, ?)",
-        (item.hash, item.key, item.name, item.space, item.paired_space, vector, paired),
+def _write_features(db: sqlite3.Connection, items: Collection[Feature]) -> None:
+    db.executemany(
+        "REPLACE INTO features VALUES (NULL, ?, ?, ?, NULL, ?, ?)",
+        ((item.hash, item.key, item.name, item.space, item.paired_space) for item in items),
     )
+    db.executemany(
+        "INSERT INTO vectors SELECT id, ?, ? FROM features WHERE hash=?",
+        ((_bytes(item.vector), _bytes(item.paired), item.hash) for item in items),
+    )
+
+
+def _bytes(vector: Floats | None) -> bytes | None:
+    return None if vector is None else vector.astype("<f4", copy=False).tobytes()

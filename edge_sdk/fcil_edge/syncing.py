@@ -95,7 +95,8 @@ class Syncing:
                 "This device was given an extractor that is not its fleet's, so it shares nothing. "
                 "Give it the fleet's file, or none, and learn its images again."
             )
-        for file in files:
+        # After a move the earlier extractor is asked for too, but only of devices that have it.
+        for file in (file for file in files if file.space not in plan.spaces[1:]):
             if not shelf.has(file.space):
                 await self._download(file)
             shelf.check(file)
@@ -122,9 +123,9 @@ class Syncing:
         context.unsealed = False
         try:
             context.seal(plan)
-            # What is still held in an earlier space moves over, so that new images can join it.
-            earlier = {pile.space for pile in self._state.piles()} & set(plan.spaces[1:])
-            for space in sorted(earlier) if self._state.memory.space == plan.spaces[0] else ():
+            for space in sharing.stranded(
+                self._state, plan, context.floor, context.knowledge.lacks
+            ):
                 translation = await self._talk.ask_within_budget(Translate(space), Translation)
                 with context.knowledge.lock:
                     sharing.carry(self._state, space, translation, plan)

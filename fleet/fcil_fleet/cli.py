@@ -55,7 +55,7 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a new extractor on the way").add_argument
     add("--upgrade-to", type=Path, metavar="FILE")
     add("--upgrade-at", type=int, default=1, metavar="TASK", help="(default: 1)")
-    add("--upgrade-tasks", type=positive, default=1, metavar="N", help="to calibrate over (1)")
+    add("--no-refine", action="store_false", dest="upgrade_refine", help="pair only until the move")
     add = parser.add_argument_group("links and devices").add_argument
     add("--link", metavar="PROFILE", help=_LINK_HELP)
     add("--throttle", action="store_true", help="really slow each link, and time each task")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fcil_fleet.simulation import Experiment
 
 _PASSED_ON = (
-    *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_tasks"),
+    *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_refine"),
     *("throttle", "dropout", "slow", "slowdown"),
 )
 
@@ -138,9 +138,11 @@ def cost(arguments: Namespace) -> None:
     print_table(
         ["Method", "Up", "Down", "A task", "A month", "Time for a task", "Time a month"],
         [
-            [name.replace("full-model", "full-model FedAvg"), size(c.bytes_up), size(c.bytes_down)]
-            + [size(c.bytes_per_task), size(c.bytes_per_month)]
-            + [_duration(c.seconds_per_task), _duration(c.seconds_per_month)]
+            [
+                name.replace("full-model", "full-model FedAvg"),
+                *map(size, (c.bytes_up, c.bytes_down, c.bytes_per_task, c.bytes_per_month)),
+                *map(_duration, (c.seconds_per_task, c.seconds_per_month)),
+            ]
             for name, c in costs.items()
         ],
     )

@@ -148,8 +148,9 @@ def _uploads(work: Workload, method: Method, groups: np.ndarray) -> np.ndarray:
     per_group, per_class = (contribution(1, 101) - one) / 100, contribution(2, 1) - one
     classes = (groups > 0).sum(axis=1)
     fixed = one - per_class + _up(Ready(10, True))
-    total: np.ndarray = (classes > 0) * fixed + classes * per_class
-    return total + (groups.sum(axis=1) - classes) * per_group
+    further = groups.sum(axis=1) - classes
+    total: np.ndarray = (classes > 0) * fixed + classes * per_class + further * per_group
+    return total
 
 
 def _head(work: Workload, method: Method) -> tuple[float, float]:

@@ -60,7 +60,7 @@ class Crew:
             stack.enter_context(threadpool_limits(1))
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fcil-")))
             loop = stack.enter_context(contextlib.closing(LoopThread("fcil-wires")))
-            self._pool = stack.enter_context(ThreadPoolExecutor(len(numbers) if throttle else 4))
+            self._pool = stack.enter_context(ThreadPoolExecutor(len(numbers) if throttle else 2))
             loaded = [Extractor(content) for content in extractors]
             for number in numbers:
                 address = None

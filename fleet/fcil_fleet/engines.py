@@ -1,6 +1,7 @@
 """Where a simulation's work runs: in this process, or on a Ray cluster."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -73,7 +74,7 @@ def engine(ray_address: str | None) -> Iterator[Local]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
-    ray.init(ray_address, logging_level="ERROR", **{"include_dashboard": False} if is_local else {})
+    ray.init(ray_address, logging_level=logging.ERROR, include_dashboard=False)
     try:
         yield Ray(ray, is_local=is_local)
     finally:

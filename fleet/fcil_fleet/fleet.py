@@ -127,13 +127,13 @@ class Fleet:
             device.sync(self._timeout)
 
     def sync(self) -> None:
-        """Bring every linked device up to date, with all that they hold and any operator's change."""
+        """Share what linked devices hold, and bring them the head with it and with any edit."""
         with self.task():
             pass
 
-    def upgrade(self, extractor: Path, tasks: int = 1) -> None:
+    def upgrade(self, extractor: Path) -> None:
         """As `aggregator upgrade`. On return, linked devices have the new extractor."""
-        self.operator.upgrade(extractor, tasks)
+        self.operator.upgrade(extractor)
         self.sync()
 
     def _linked(self) -> list[Device]:
@@ -176,8 +176,10 @@ class Fleet:
             wire.target = self._host.target
 
     def _close_devices(self) -> None:
-        for closable in *self.devices, *self.wires:
-            closable.close()
+        for device in self.devices:
+            device.close()
+        for wire in self.wires:
+            wire.close()
 
     def close(self) -> None:
         self._stack.close()

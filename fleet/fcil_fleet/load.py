@@ -161,7 +161,7 @@ class _Driver:
         await device.online.wait()
 
     async def _task(self, task: int) -> list[tuple[float, float]]:
-        """The wall and the aggregator's CPU seconds of contributing, making the head and pulling."""
+        """Wall and aggregator CPU seconds for contributing, making the head and pulling."""
         load = self._load
         centres = self._rng.normal(size=(load.classes, load.features))
         numbers = {device: number for number, device in enumerate(self._devices)}

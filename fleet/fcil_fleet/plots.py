@@ -23,7 +23,7 @@ def _axes(title: str, x: str, y: str, height: float = 4.0) -> tuple[Figure, Axes
 
 def _by_method(runs: list[Result]) -> Iterator[tuple[str, str, list[Result]]]:
     for method in dict.fromkeys(run.method for run in runs):
-        yield method, f"C{METHOD_NAMES.index(method)}", [r for r in runs if r.method == method]  # type: ignore[arg-type]
+        yield method, f"C{METHOD_NAMES.index(method)}", [r for r in runs if r.method == method]
 
 
 def accuracy_by_task(runs: list[Result]) -> Figure:
@@ -69,7 +69,7 @@ def forgetting(runs: list[Result]) -> Figure:
     for row in range(tasks):
         matrix[row, : row + 1] = np.mean([run.tasks[row].by_task for run in runs], axis=0)
     figure.colorbar(axes.imshow(matrix, vmin=0, vmax=100, cmap="Blues"), shrink=0.8)
-    for row, column in zip(*np.tril_indices(tasks if tasks <= 12 else 0), strict=True):
+    for row, column in np.argwhere(np.isfinite(matrix) & (tasks <= 12)).tolist():
         value = matrix[row, column]
         colour = "white" if value > 55 else "black"
         axes.text(column, row, f"{value:.0f}", ha="center", va="center", color=colour)

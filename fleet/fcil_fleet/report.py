@@ -88,8 +88,10 @@ def _csv(header: list[str], rows: Iterable[list[object]]) -> bytes:
 def _svg(figure: Figure) -> bytes:
     content = io.BytesIO()
     # Text stays text, so the browser's fonts draw scripts that matplotlib's lack.
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "fcil"}
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fcil"}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(content, format="svg", metadata={"Date": None})
     return content.getvalue()

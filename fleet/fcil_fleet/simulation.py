@@ -50,7 +50,7 @@ class Experiment:
     settings: dict[str, Any] = field(default_factory=dict)
     upgrade_to: Path | None = None
     upgrade_at: int = 1
-    upgrade_tasks: int = 1
+    upgrade_refine: bool = True
     link: LinkProfile | None = None
     throttle: bool = False
     dropout: float = 0.0
@@ -69,7 +69,7 @@ class Experiment:
 
 
 class Material:
-    """The features of a scenario's images, by feature space. Runs that differ otherwise share it."""
+    """The features of a scenario's images, by feature space. Several runs may share it."""
 
     def __init__(self, experiment: Experiment, engine: Local, report: Report) -> None:
         self.tasks = experiment.scenario.tasks(experiment.dataset.classes, experiment.order_seed)
@@ -111,7 +111,6 @@ def simulate(
     engine = engine or Local()
     material = material or Material(experiment, engine, report)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(threadpool_limits(1))
         run = Run(experiment, material, engine, stack)
         for task in range(len(material.tasks)):
             report(f"{experiment.method}, seed {experiment.seed}", task, len(material.tasks))
@@ -126,6 +125,7 @@ class Run:
         self, experiment: Experiment, material: Material, engine: Local, stack: contextlib.ExitStack
     ) -> None:
         self._experiment, self._material, self._engine = experiment, material, engine
+        stack.enter_context(threadpool_limits(1))
         self._rng = np.random.default_rng(experiment.seed)
         labels = [material.names[label] for label in material.train_labels]
         self._owned = dirichlet_split(labels, experiment.devices, experiment.alpha, self._rng)
@@ -134,7 +134,7 @@ class Run:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fcil-")))
         settings = {"extractor": str(experiment.extractor), "method": experiment.method}
         settings |= {"listen": f"{engine.host}:0"}
-        # On a really slow link the deadlines are as in production. Elsewhere the cores set the pace.
+        # On a really slow link, deadlines are as in production. Elsewhere none may bite.
         patient = (
             {}
             if experiment.throttle
@@ -174,7 +174,7 @@ class Run:
         absent = np.flatnonzero(self._rng.random(experiment.devices) < experiment.dropout)
         self._call("set_absent", set(absent.tolist()))
         if experiment.upgrade_to and task == experiment.upgrade_at:
-            host.operator.upgrade(experiment.upgrade_to, experiment.upgrade_tasks)
+            host.operator.upgrade(experiment.upgrade_to, refine=experiment.upgrade_refine)
             host.settle(_SECONDS)
         if len(material.files) > 1:
             self._call("sync")
@@ -215,7 +215,9 @@ class Run:
                 lessons[device] = Lesson(
                     material.train[spaces[device]][rows],
                     [material.names[label] for label in material.train_labels[rows]],
-                    material.train[new][rows] if spaces[device] == old != new else None,
+                    material.train[old if spaces[device] == new else new][rows]
+                    if old != new
+                    else None,
                 )
         own = [({n: lessons[n] for n in members if n in lessons},) for members in self._members]
         self._engine.call(self._crews, "learn", own)

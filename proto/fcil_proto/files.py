@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
-    """Replace `path` with `data`, or leave it whole. A private file is readable by its owner alone."""
+    """Replace `path` with `data`, or leave it whole. A private file is for its owner alone."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         mode = 0o600 if private else 0o666

@@ -1,4 +1,4 @@
-"""Join codes: one string that says where the aggregator is, how to trust it, and lets a device in."""
+"""Join codes: one string with the aggregator's address, how to trust it, and a way in."""
 
 import base64
 import hashlib

@@ -1,10 +1,13 @@
 """Class names: how they are cleaned, and when two are the same class."""
 
+import functools
+import re
 import unicodedata
 
 from fcil_proto.errors import InputError
 
 MAX_NAME_LENGTH = 200
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def clean_name(name: object) -> str:
@@ -17,11 +20,12 @@ def clean_name(name: object) -> str:
             f"A class name must have 1 to {MAX_NAME_LENGTH} characters: {name[:40]!r} has "
             f"{len(cleaned)}."
         )
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in cleaned):
+    if _CONTROL.search(cleaned):
         raise InputError(f"The class name {name!r} holds a control or non-UTF-8 character.")
     return cleaned
 
 
+@functools.lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """Equal for names that differ only in letter case, outer spaces or Unicode form."""
     return unicodedata.normalize("NFC", clean_name(name).casefold())

@@ -33,6 +33,10 @@ class Map:
         return groups >= self.needed and self.explained >= _LEAST_EXPLAINED
 
 
+def doubt(groups: int, features: int) -> float:
+    return features / (features + groups)
+
+
 def fit(source: Floats, target: Floats, sizes: Floats, classes: Ints) -> Map:
     """source [G, S] and target [G, T] are group means, with sizes [G] and classes [G] from 0.
 
@@ -71,7 +75,7 @@ def fit(source: Floats, target: Floats, sizes: Floats, classes: Ints) -> Map:
         y_centre - x_centre @ matrix,
         _LEAST_GROUPS + (features // 8 if is_related else features // 2),
         1 - error(ridge) / max(float(np.vdot(y, y)), 1e-30),
-        features / (features + groups),
+        doubt(groups, features),
     )
 
 

@@ -46,6 +46,12 @@ def trusted_sizes(means: Floats, sizes: Floats, owners: Ints) -> Floats:
     return trusted
 
 
+def numbered(devices: list[str]) -> Ints:
+    """Owners from 0, in order of first appearance."""
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(device, len(numbers)) for device in devices])
+
+
 def median(values: Floats, weights: Floats) -> float:
     return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
 

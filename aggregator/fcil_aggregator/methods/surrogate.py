@@ -4,6 +4,8 @@ A group mean, moved away from its prototype by the square root of the group's si
 one image of that class. Each is used twice, the second time mirrored in the prototype.
 """
 
+import math
+
 import numpy as np
 
 from fcil_aggregator.methods.base import Statistics
@@ -11,7 +13,7 @@ from fcil_aggregator.methods.discriminant import Covariance, Linear
 from fcil_proto.arrays import Floats
 from fcil_proto.head import softmax
 
-PULL = 2.0
+PULL = 1.6
 """The strength of the pull towards the discriminant, where each class's loss weighs 1."""
 _LEAST_IN_CLASS = 8
 _STEPS = 5
@@ -44,6 +46,7 @@ class Surrogate:
         total = spread.shrunk(max(spread.shrinkage, _PRECONDITIONER_SHRINKAGE))
         total += offsets.T @ offsets / np.float32(classes)
         self._inverse = np.linalg.inv(total)
+        self.start_logits = self.logits(start.rows)
         self.reach = float(np.sqrt(np.vdot(start.weights @ total, start.weights)))
         """The length of the discriminant, in the units of `length`."""
 
@@ -52,7 +55,7 @@ class Surrogate:
 
     def length(self, gradient: Floats) -> float:
         """How far `gradient` would move the head if only the pull held it back."""
-        return float(np.sqrt(max(np.vdot(gradient, self.precondition(gradient)), 0))) / PULL
+        return math.sqrt(max(float(np.vdot(gradient, self.precondition(gradient))), 0)) / PULL
 
     def logits(self, rows: Floats) -> Floats:
         """[2, G, C]"""
@@ -60,9 +63,9 @@ class Surrogate:
         offsets = self._residuals @ rows[:, :-1].T
         return np.stack([centres + offsets, centres - offsets])
 
-    def accuracy(self, rows: Floats) -> float:
-        right = self.logits(rows).argmax(axis=-1) == self._labels
-        return float((right * self._shares).sum()) / len(rows)
+    def accuracy(self, logits: Floats) -> float:
+        right = logits.argmax(axis=-1) == self._labels
+        return float((right * self._shares).sum()) / len(self._firsts)
 
     def gradient(self, probabilities: Floats, weights: Floats | None = None) -> Floats:
         """Of the loss, with each class weighted by `weights` [C]."""
@@ -74,13 +77,13 @@ class Surrogate:
         gradient[:, :-1] += (errors[0] - errors[1]).T @ self._residuals
         return gradient
 
-    def minimise(self, correction: Floats) -> Floats:
-        """The rows that minimise the loss, the pull, and <correction, rows>.
+    def minimise(self, correction: Floats) -> tuple[Floats, float]:
+        """The rows that minimise the loss, the pull, and <correction, rows>; and their accuracy.
 
         Preconditioned conjugate gradients, with a Newton step along each direction.
         """
         rows = self.start.rows.copy()
-        logits = self.logits(rows)
+        logits = self.start_logits.copy()
         # `moved` and `heading` are `rows - start` and `direction` before preconditioning.
         moved, heading, direction, last_step = (np.zeros_like(rows) for _ in range(4))
         last_size = np.inf
@@ -102,4 +105,4 @@ class Surrogate:
             rows += stride * direction
             moved += stride * heading
             logits += stride * change
-        return rows
+        return rows, self.accuracy(logits)

@@ -6,6 +6,7 @@ is all that they leave behind: it is the residual, and later tasks start with it
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -20,10 +21,11 @@ from fcil_proto.head import Head, softmax
 from fcil_proto.messages import Refine
 
 _EFFORT = 3.0
-"""Rounds for each device if every image is new. A task with a tenth of them gets a tenth."""
+"""The share of devices in a round is this many times the task's share of all images."""
 _SMALL_DATA_ROUNDS = 4
 LEAST_DEVICES = 5
-HANDICAP = 0.45
+_HEAD_START = 0.55
+"""Of a typical margin, for a class that is wholly in doubt among classes that are not."""
 _LEAST_GAIN = 0.003
 _TOLERATED_ERRORS = 0.02
 
@@ -49,8 +51,7 @@ def effort(fresh_share: float, freedom: float, features: int) -> tuple[int, floa
     """The most rounds that a task gets, and the share of devices in them."""
     if freedom < features:  # Too few groups to know the covariance, and so few devices to ask.
         return _SMALL_DATA_ROUNDS, 1.0
-    total = _EFFORT * fresh_share
-    return max(1, round(total)), min(1.0, total)
+    return 1, min(1.0, _EFFORT * fresh_share)
 
 
 def learn_prototypes(job: Job) -> Learning:
@@ -67,14 +68,15 @@ def learn(job: Job) -> Learning:
     # With little data, training starts less sure of itself, or it would find nothing to learn.
     start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 1 / 3)))
     surrogate = Surrogate(known, spread, start)
-    floor = surrogate.accuracy(start.rows) - _TOLERATED_ERRORS
+    floor = surrogate.accuracy(surrogate.start_logits) - _TOLERATED_ERRORS
 
     def candidate(correction: Floats) -> _Candidate | None:
         """None if the aggregator's own pseudo features speak against it."""
         correction = correction * min(1, surrogate.reach / (surrogate.length(correction) + 1e-30))
-        linear = replace(start, rows=surrogate.minimise(correction))
-        if not np.isfinite(linear.rows).all() or surrogate.accuracy(linear.rows) < floor:
+        rows, accuracy = surrogate.minimise(correction)
+        if not np.isfinite(rows).all() or accuracy < floor:
             return None
+        linear = replace(start, rows=rows)
         return _Candidate(correction, _pack(packer, linear, spread), linear)
 
     carried, nothing = _carried(job, start), np.zeros_like(start.rows)
@@ -96,7 +98,7 @@ def learn(job: Job) -> Learning:
         recipe = Refine(head_bits(*known.means.shape) if index < most else None)
         within = math.inf if index <= 1 else settings.rounds_time
         updates = yield Round(
-            trial.head, lambda _, r=recipe: r, index, fraction, LEAST_DEVICES, index > 0, within
+            trial.head, partial(_always, recipe), index, fraction, LEAST_DEVICES, index > 0, within
         )
         if not updates:
             break
@@ -124,6 +126,10 @@ def learn(job: Job) -> Learning:
     return Outcome(head, _to_carry(job, best.correction, start), done)
 
 
+def _always(recipe: Refine, seed: int) -> Refine:
+    return recipe
+
+
 def _discriminant(job: Job, prototype_bits: Bits) -> tuple[Covariance, Linear, Packer]:
     known, unit = job.statistics, job.transform == "sqrt-l2"
     spread = discriminant.covariance(known, unit=unit)
@@ -141,7 +147,7 @@ def _levelled(head: Head, job: Job, calibrated: Linear) -> Head:
     doubts = job.statistics.doubts
     if not doubts.any():
         return head
-    start = HANDICAP * calibrated.margin(job.statistics.means) * np.mean(doubts == 0) * doubts
+    start = _HEAD_START * calibrated.margin(job.statistics.means) * np.mean(doubts == 0) * doubts
     bias = Array.of(head.model.bias.values() + start / head.model.scale)
     return Head(msgspec.structs.replace(head.model, bias=bias))
 

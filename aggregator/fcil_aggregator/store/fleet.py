@@ -1,7 +1,7 @@
 """The fleet's one row: its method, its task and its extractors."""
 
 import hashlib
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import sqlalchemy as sa
@@ -23,7 +23,7 @@ class FleetRow(msgspec.Struct, frozen=True):
     extractor: str | None
     previous: str | None
     upgrade: str | None
-    upgrade_after: int
+    stage: Literal["", "move", "move, refine", "refine"]
     upgrade_note: str
     task: int
     held: bool
@@ -53,7 +53,9 @@ def mark_edited(db: sa.Connection) -> None:
 
 
 def secret(db: sa.Connection, name: str) -> bytes | None:
-    return db.scalar(sa.select(schema.secrets.c.value).where(schema.secrets.c.name == name))
+    query = sa.select(schema.secrets.c.value).where(schema.secrets.c.name == name)
+    value: bytes | None = db.scalar(query)
+    return value
 
 
 def set_secret(db: sa.Connection, name: str, value: bytes) -> None:
@@ -76,8 +78,12 @@ def serve_extractor(db: sa.Connection, sha256: str) -> None:
     current = read(db).extractor
     if current != sha256:
         update(db, extractor=sha256, previous=current)
-    update(db, upgrade=None, upgrade_note="")
+    end_pairing(db)
     mark_edited(db)
+
+
+def end_pairing(db: sa.Connection) -> None:
+    update(db, upgrade=None, upgrade_note="", stage="")
 
 
 def extractors(db: sa.Connection) -> dict[str, ExtractorFile]:

@@ -33,7 +33,7 @@ def edges(db: sa.Connection) -> list[tuple[str, str]]:
 
 
 def routes(db: sa.Connection, target: str) -> dict[str, list[str]]:
-    """For each space that can reach `target`, the spaces on the shortest way, both ends included."""
+    """For each space that can reach `target`, the shortest way there, both ends included."""
     found, queue, steps = {target: [target]}, deque([target]), edges(db)
     while queue:
         reached = queue.popleft()

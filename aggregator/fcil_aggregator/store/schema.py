@@ -26,9 +26,9 @@ fleet = sa.Table(
     _column("transform", sa.Text),
     sa.Column("extractor", sa.Text),
     sa.Column("previous", sa.Text),
+    # The second extractor that devices run, and what is still to do with the pairs it gives.
     sa.Column("upgrade", sa.Text),
-    # The upgrade waits at least until this task has opened.
-    _column("upgrade_after", sa.Integer, 0),
+    _column("stage", sa.Text, ""),
     _column("upgrade_note", sa.Text, ""),
     # The task that contributions go into, and whether an operator holds it open.
     _column("task", sa.Integer, 0),

@@ -1,0 +1,155 @@
+"""The accuracy and byte figures of docs/results.md, one section a run.
+
+    python benchmarks/accuracy.py SECTION --data CIFAR_FOLDER --extractors FOLDER
+
+Extractors that FOLDER lacks are exported into it, and features are cached.
+"""
+
+import argparse
+import contextlib
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean, pstdev
+
+import numpy as np
+
+from fcil_backbone.datasets import load_dataset
+from fcil_backbone.scenario import Scenario
+from fcil_fleet.engines import Local
+from fcil_fleet.report import write_report
+from fcil_fleet.simulation import Experiment, Material, Run
+
+EXTRACTORS = {
+    "wide128": {},
+    "last128": {"features": "last"},
+    "wide64": {"size": 64},
+    "dinov2": {"weights": "timm/vit_small_patch14_dinov2.lvd142m", "size": 112},
+}
+SEEDS = (0, 1, 2)
+
+
+class Lab:
+    def __init__(self, data, folder):
+        self.dataset, self._folder = load_dataset(data), folder
+        self.material = cache(self._material)
+
+    def extractor(self, name):
+        file = self._folder / f"{name}.onnx"
+        if not file.exists():
+            from fcil_export.export import export_extractor
+
+            self._folder.mkdir(parents=True, exist_ok=True)
+            calibration = self.dataset.train.limited(3).images
+            export_extractor(file, calibration=calibration, **EXTRACTORS[name])
+        return file
+
+    def experiment(self, extractor="wide128", scenario="50+5x10", **options):
+        scenario, file = Scenario.parse(scenario), self.extractor(extractor)
+        return Experiment(dataset=self.dataset, scenario=scenario, extractor=file, **options)
+
+    def _material(self, extractor="wide128", scenario="50+5x10", upgrade_to=None):
+        self.material.cache_clear()
+        experiment = self.experiment(extractor, scenario, upgrade_to=upgrade_to)
+        return Material(experiment, Local(), lambda *_: None)
+
+    def row(self, label, seeds=(0,), extractor="wide128", scenario="50+5x10", **options):
+        """Run once a seed, and print the means as a row of a Markdown table."""
+        material = self.material(extractor, scenario, options.get("upgrade_to"))
+        experiment, results, seconds = self.experiment(extractor, scenario, **options), [], []
+        for seed in seeds:
+            with contextlib.ExitStack() as stack:
+                run = Run(replace(experiment, seed=seed), material, Local(), stack)
+                for task in range(len(material.tasks)):
+                    run.run_task(task)
+                results.append(run.result())
+                seconds += run.cpu_seconds[1:]
+
+        def mean(figure):
+            return fmean(map(figure, results))
+
+        finals = [result.final_accuracy for result in results]
+        cells = [
+            label,
+            f"{mean(lambda r: r.average_accuracy):.2f}",
+            f"{fmean(finals):.2f}" + f" ± {pstdev(finals):.2f}" * (len(seeds) > 1),
+            f"{mean(lambda r: r.average_forgetting):.2f}",
+            f"{mean(lambda r: r.bytes_per_later_task) / 1e3:.1f} KB",
+            f"busiest {mean(lambda r: fmean(t.bytes_busiest_device for t in r.tasks[1:])) / 1e3:.0f} KB",
+            f"dearest task {max(t.bytes for r in results for t in r.tasks[1:]) / 1e3:.1f} KB",
+            f"first task {mean(lambda r: r.tasks[0].bytes) / 1e3:.0f} KB",
+            f"device CPU {1e3 * fmean(seconds):.0f} ms",
+            f"ECE {mean(lambda r: r.calibration_error):.1f}",
+            f"AUROC {mean(lambda r: r.unknown_auroc or 0):.1f}",
+            f"by task {np.mean([r.tasks[-1].by_task for r in results], axis=0)[:6].round(1).tolist()}",
+        ]
+        print("| " + " | ".join(cells) + " |", flush=True)
+        return results
+
+
+def methods(lab, out):
+    runs = lab.row("fclpf-warm", SEEDS) + lab.row("prototypes", SEEDS, method="prototypes")
+    for method in "fclpf", "fedavg", "fedprox":
+        runs += lab.row(f"{method}, raw", method=method)
+    lab.row("fclpf, transformed", method="fclpf", settings={"transform": "sqrt-l2"})
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        write_report(runs, out)
+
+
+def last(lab, out):
+    lab.row("prototypes", SEEDS, "last128", method="prototypes")
+    lab.row("fclpf-warm", extractor="last128")
+    for method in "fclpf", "fedavg":
+        lab.row(f"{method}, raw", extractor="last128", method=method)
+    for label, settings in ("transformed", {"transform": "sqrt-l2"}), ("k = 2", {"components": 2}):
+        lab.row(f"fclpf, {label}", extractor="last128", method="fclpf", settings=settings)
+
+
+def ablation(lab, out):
+    raw = {"transform": "none"}
+    lab.row("prototypes, last, raw", extractor="last128", method="prototypes", settings=raw)
+    lab.row("no device in a round", settings={"round_devices": 0})
+    lab.row("no defence", SEEDS, settings={"defence": False})
+
+
+def fleets(lab, out):
+    lab.row("Dirichlet 0.1", SEEDS, alpha=0.1)
+    for devices in 1, 5:
+        lab.row(f"{devices} devices", SEEDS, devices=devices)
+    lab.row("500 devices, floor 1", SEEDS, devices=500, floor=1)
+    for scenario in "50+10x5", "40+20x3":
+        lab.row(scenario, SEEDS, scenario=scenario)
+
+
+def dinov2(lab, out):
+    lab.row("DINOv2-small", SEEDS, "dinov2")
+
+
+def upgrade(lab, out):
+    lab.row("stay at 64 px", extractor="wide64")
+    move = {"extractor": "wide64", "upgrade_to": lab.extractor("wide128")}
+    lab.row("at task 1", **move)
+    lab.row("at task 1, not refined", **move, upgrade_refine=False)
+    lab.row("at task 5", **move, upgrade_at=5)
+    lab.row("to DINOv2 at task 1", extractor="wide128", upgrade_to=lab.extractor("dinov2"))
+
+
+def tiny(lab, out):
+    """For --data TINY_IMAGENET_FOLDER."""
+    for scenario in "100+5x20", "100+10x10", "100+20x5":
+        lab.row(scenario, scenario=scenario)
+
+
+if __name__ == "__main__":
+    sections = {f.__name__: f for f in (methods, last, ablation, fleets, dinov2, upgrade, tiny)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="+", choices=sections)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--extractors", type=Path, required=True)
+    parser.add_argument("--out", type=Path, help="receives the report of the `methods` section")
+    arguments = parser.parse_args()
+    shared = Lab(arguments.data, arguments.extractors)
+    for name in arguments.sections:
+        print(f"## {name}", flush=True)
+        sections[name](shared, arguments.out)
