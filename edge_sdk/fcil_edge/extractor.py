@@ -20,7 +20,7 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 # Pixels in a batch. A CPU gains little from more, and a device has little memory to spare.
-_BATCH_PIXELS = {"cpu": 8 * 128 * 128, "cuda": 256 * 128 * 128}
+_BATCH_PIXELS = {"cpu": 16 * 128 * 128, "cuda": 256 * 128 * 128}
 # The probe's largest relative error. Processors round differently; a wrong kernel is far off.
 _TOLERANCE = {"float32": 0.01, "fp16": 0.05, "int8": 0.1}
 # int8 with ranges measured at run time turns the least difference into other roundings throughout.

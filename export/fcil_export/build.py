@@ -15,7 +15,7 @@ from fcil_edge.images import ImageSource, Pixels, is_single_image, prepare
 from fcil_edge.runtime import Features
 from fcil_export.package import package
 from fcil_export.precision import candidates
-from fcil_export.settings import check_output
+from fcil_export.settings import check_output, quiet
 from fcil_proto.errors import ExtractorError, ImageError, InputError
 from fcil_proto.extractor import MAX_SIZE, ExtractorInfo, Precision, Preprocessing
 from fcil_proto.files import write_atomically
@@ -89,6 +89,7 @@ class Recipe:
         return cls(output, name[:200], size, preprocessing, precision, pixels, unreadable)
 
 
+@quiet()
 def build(
     graph: onnx.ModelProto, space: str, recipe: Recipe, reference: Callable[[Pixels], Features]
 ) -> ExportReport:

@@ -1,5 +1,9 @@
 """What an export can be asked for, and how it refuses. Light enough for `--help` to import."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +20,18 @@ DEFAULT_SIZE = 128
 def check_output(output: Path) -> None:
     if output.is_dir() or not output.parent.is_dir():
         raise InputError(f"Cannot write {output}. Name a file in a folder that exists.")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide libraries' warnings about their own internals. The result is checked instead."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 def first_line(error: BaseException) -> str:

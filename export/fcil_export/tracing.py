@@ -1,7 +1,5 @@
 """From a torch module to an ONNX graph."""
 
-import logging
-import warnings
 from collections.abc import Iterator
 
 import onnx
@@ -9,7 +7,7 @@ import torch
 from torch import nn
 
 from fcil_export.graphs import OPSET
-from fcil_export.settings import first_line
+from fcil_export.settings import first_line, quiet
 from fcil_proto.errors import InputError
 
 # A training counter, and tables whose resampling to the input size rounds by processor.
@@ -19,11 +17,8 @@ _INCIDENTAL = ("num_batches_tracked", "pos_embed", "relative_position_bias_table
 def trace(module: nn.Module, size: int) -> onnx.ModelProto:
     """The module as a graph of float32 [N, 3, size, size], for any N."""
     example = torch.zeros(2, 3, size, size)  # A batch of one would fix the batch size.
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):  # They concern torch's own internals.
+        with quiet():
             program = torch.onnx.export(
                 module,
                 (example,),
@@ -37,8 +32,6 @@ def trace(module: nn.Module, size: int) -> onnx.ModelProto:
         raise InputError(
             f"torch cannot export this network ({cause}). Try another, or pass an ONNX file."
         ) from error
-    finally:
-        logger.setLevel(level)
     assert program is not None
     graph: onnx.ModelProto = program.model_proto
     return graph
