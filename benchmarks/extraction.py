@@ -46,7 +46,6 @@ def measure(split: Split, folder: Path, quick: bool) -> None:
     default, float32 = exported(folder, **int8), exported(folder)
     fast = exported(folder, features="fast", size=FAST_SIZE, **int8)
     plain = exported(folder, features="last", size=PLAIN_SIZE, **int8)
-    # What each row of the table runs, and the file whose accuracy it has.
     peers, plain_peers = runtimes(default), runtimes(plain)
     wide = f"wide {DEFAULT_SIZE} px"
     ours, ours_float32 = f"{OURS}, int8 {wide}", f"{OURS}, float32 {wide}"
@@ -64,8 +63,11 @@ def measure(split: Split, folder: Path, quick: bool) -> None:
     photos = large_files(folder)
     photo_rivals = {name: rivals[name] for name in (ours, torchvision, *same)}
     large = speeds(photo_rivals, photos, 1 if quick else 3)
-    right = {name: accuracy(files[name], split) for name in (ours, ours_float32, ours_fast)}
-    right[plain_name := next(iter(larger))] = accuracy(plain, split)
+    plain_name = next(iter(larger))
+    scored = (
+        {} if quick else {ours: default, ours_float32: float32, ours_fast: fast, plain_name: plain}
+    )
+    right = {name: accuracy(file, split) for name, file in scored.items()}
 
     megabytes = np.mean([photo.stat().st_size for photo in photos]) / 1e6
     print(f"Speeds are images per CPU-second. The 12 MP JPEGs average {megabytes:.1f} MB.")
@@ -87,9 +89,12 @@ def measure(split: Split, folder: Path, quick: bool) -> None:
         ("Times the fastest peer on the same file, small", ratio(small, ours, *same), 1),
         ("Times the fastest peer on the same file, 12 MP", ratio(large, ours, *same), 1),
         (f"fast: times the fastest {plain_int8}", ratio(small, ours_fast, *larger), 2),
-        (f"fast: points over {plain_int8}", right[ours_fast] - right[plain_name], 0),
-        ("int8: points over float32", right[ours] - right[ours_float32], -0.7),
     ]
+    if right:
+        targets += [
+            (f"fast: points over {plain_int8}", right[ours_fast] - right[plain_name], 0),
+            ("int8: points over float32", right[ours] - right[ours_float32], -0.7),
+        ]
     table(
         ["Target", "Measured", "At least", "Met"],
         [[name, f"{got:.2f}", goal, "yes" if got >= goal else "NO"] for name, got, goal in targets],
@@ -98,11 +103,10 @@ def measure(split: Split, folder: Path, quick: bool) -> None:
 
 def benchmark(arguments: argparse.Namespace) -> None:
     data = load_dataset(arguments.data) if arguments.data else digits()
-    split = sample(data.train, 15 if arguments.quick else 100)
+    split = sample(data.train, 100)
     start("torch", *["openvino"] * HAS_OPENVINO)
-    print(f"Accuracy is cross-validated on {len(split):,} training images of {data.name}.")
-    if arguments.quick:
-        print("With so few, its differences are uncertain by about a point.")
+    if not arguments.quick:
+        print(f"Accuracy is cross-validated on {len(split):,} training images of {data.name}.")
     if not HAS_OPENVINO:
         print("OpenVINO is not installed, and may be the fastest peer: pip install openvino")
     with tempfile.TemporaryDirectory() as folder:
@@ -112,6 +116,6 @@ def benchmark(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help="CIFAR-100 (default: digits)")
-    parser.add_argument("--quick", action="store_true", help="fewer images, and no DINOv2")
+    parser.add_argument("--quick", action="store_true", help="speed alone, without DINOv2")
     parser.set_defaults(run=benchmark)
     run(parser, "all")

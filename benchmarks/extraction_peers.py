@@ -30,16 +30,19 @@ def eager(size: int) -> Embed:
     model.fc = torch.nn.Identity()
     normalise = transforms.Normalize(source.pretrained_cfg["mean"], source.pretrained_cfg["std"])
     infer = torch.inference_mode()(lambda batch: model(torch.stack(batch)).numpy())
-    return _pipeline(size, transforms.Compose([transforms.ToTensor(), normalise]), infer)
+    return _pipeline(size, "bilinear", [transforms.ToTensor(), normalise], infer)
 
 
 def runtimes(model: Path) -> dict[str, Embed]:
-    """The installed inference runtimes, each on the extractor file `model`."""
-    size = read_info(model.read_bytes()).size
+    """The installed inference runtimes, each on the file `model`, resizing as the file asks."""
+    info = read_info(model.read_bytes())
+    size, interpolation = info.size, info.preprocessing.interpolation
     engines = {"onnxruntime": _onnxruntime(model)}
     if HAS_OPENVINO:
         engines["OpenVINO"] = _openvino(model, size)
-    return {name: _pipeline(size, np.asarray, infer) for name, infer in engines.items()}
+    return {
+        name: _pipeline(size, interpolation, [np.asarray], infer) for name, infer in engines.items()
+    }
 
 
 def _onnxruntime(model: Path) -> Callable[[list[Any]], Features]:
@@ -63,9 +66,10 @@ def _openvino(model: Path, size: int) -> Callable[[list[Any]], Features]:
 
 
 def _pipeline(
-    size: int, convert: Callable[[Image.Image], Any], infer: Callable[[list[Any]], Features]
+    size: int, interpolation: str, steps: list[Any], infer: Callable[[list[Any]], Features]
 ) -> Embed:
-    load = transforms.Compose([transforms.Resize(size), transforms.CenterCrop(size), convert])
+    resize = transforms.Resize(size, transforms.InterpolationMode(interpolation))
+    load = transforms.Compose([resize, transforms.CenterCrop(size), *steps])
 
     def embed(paths: Sequence[Path]) -> Features:
         batches = (paths[start : start + BATCH] for start in range(0, len(paths), BATCH))
