@@ -7,8 +7,6 @@ from argparse import Namespace
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
 from fcil_backbone.datasets import Split, folder_split, load_dataset
 from fcil_backbone.fcs import FcsRun
@@ -19,10 +17,12 @@ from fcil_backbone.metrics import score, summary
 from fcil_backbone.options import chosen, chosen_recipe
 from fcil_backbone.presets import FCS_PRESETS
 from fcil_backbone.runs import progress_bars, write_json
+from fcil_edge import Device
 from fcil_edge.folders import image_files
 from fcil_edge.images import prepare
 from fcil_export.build import ExportReport
 from fcil_export.settings import check_output
+from fcil_proto.display import print_table
 from fcil_proto.errors import ImageError, InputError
 from fcil_proto.names import clean_name
 
@@ -40,10 +40,8 @@ def fcs(arguments: Namespace) -> None:
         learned = run.train(report, arguments.first_task_from)
     results = summary(learned.scores)
     write_json(out / "results.json", results)
-    table = Table("Task", "Classes", "Accuracy")
-    for task, result in enumerate(learned.scores):
-        table.add_row(str(task), str(result.classes), f"{result.accuracy:.2f}")
-    Console().print(table)
+    rows = [(task, x.classes, f"{x.accuracy:.2f}") for task, x in enumerate(learned.scores)]
+    print_table(["Task", "Classes", "Accuracy"], rows)
     print(
         f"Average accuracy {results['average_accuracy']:.2f}, final {results['final_accuracy']:.2f}"
         f", forgetting {results['average_forgetting']:.2f}."
@@ -74,8 +72,6 @@ def start(arguments: Namespace) -> None:
 
 
 def device(arguments: Namespace) -> None:
-    from fcil_edge import Device
-
     logging.basicConfig(format="%(asctime)s %(message)s")
     for package in "fcil_backbone", "fcil_edge":
         logging.getLogger(package).setLevel(logging.INFO)

@@ -146,8 +146,10 @@ class FcsRun:
                 torch.autograd.backward(losses.total(terms, self.settings))
                 optimizer.step()
                 report(f"Task {task}", epoch * steps + step + 1, schedule.epochs * steps)
-            if not trainer.network.is_finite():
-                raise InputError(f"Training diverged in task {task}. Lower --rate.")
+            if trainer.network.has_diverged():
+                raise InputError(
+                    f"Training diverged in task {task}. Start again at a lower --rate."
+                )
             state = {"trainer": trainer.state_dict(), "optimizer": optimizer.state_dict()}
             self._save(_LATEST, before, state | {"epochs": epoch + 1})
         network = trainer.network

@@ -43,9 +43,9 @@ class FleetNetwork:
             load_pretrained(network.extractor, weights)
         return cls(network, recipe, classes)
 
-    def grown(self, classes: list[str], seed: int = 0) -> Self:
-        """The same network with fresh rows for more `classes`, to start a later task."""
-        larger = self.start(self.recipe, self.classes + classes, seed)
+    def grown(self, classes: list[str], recipe: Recipe, seed: int = 0) -> Self:
+        """The same network with fresh rows for more `classes`, to learn them by `recipe`."""
+        larger = self.start(recipe, self.classes + classes, seed)
         larger.network.inherit(self.network)
         return larger
 
@@ -56,20 +56,28 @@ class FleetNetwork:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            with safe_open(path, "numpy") as file:
-                strings = file.metadata() or {}
-                arrays = file.get_tensors()
-        except (SafetensorError, OSError, TypeError) as error:
-            raise InputError(
-                f"Cannot read {path}: {error}. Give a file that fcil-backbone start or "
-                "aggregator train wrote."
-            ) from None
-        return cls.received(arrays, strings)
+        return cls.received(*_read(path))
 
     def write(self, path: Path) -> None:
         strings = write_recipe(self.recipe, self.classes)
         write_atomically(path, safetensors.numpy.save(self.network.arrays(), strings))
+
+
+def rounds_done(path: Path) -> int:
+    """How many rounds `aggregator train` has put into the network file at `path`."""
+    return int(_read(path)[1].get("round", 0))
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except (SafetensorError, OSError, TypeError) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Give a file that fcil-backbone start or "
+            "aggregator train wrote."
+        ) from None
 
 
 def round_rate(recipe: Recipe, round: int, rounds: int) -> float:
@@ -121,7 +129,7 @@ class Trainer:
                 optimizer.zero_grad()
                 torch.autograd.backward(loss)
                 optimizer.step()
-        if not network.is_finite():
+        if network.has_diverged():
             _log.warning("Round %d: sat out, since training diverged. Lower the rate.", round)
             return None
         _log.info("Round %d of %d: trained on %d images.", round + 1, rounds, len(own))

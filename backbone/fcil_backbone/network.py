@@ -14,6 +14,7 @@ from fcil_backbone.settings import Training
 from fcil_export.networks import ResNetFeatures, load_network
 from fcil_export.normalisation import Normalisation
 from fcil_export.settings import DEFAULT_ARCHITECTURE
+from fcil_proto import limits
 from fcil_proto.errors import InputError
 
 NORMALISATION = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -118,8 +119,10 @@ class Network(nn.Module):
         """All trainable values as one vector."""
         return torch.cat([parameter.flatten() for parameter in self.parameters()])
 
-    def is_finite(self) -> bool:
-        return bool(torch.stack([x.isfinite().all() for x in self.shared_state().values()]).all())
+    def has_diverged(self) -> bool:
+        """Whether some value is NaN, or larger than an aggregator accepts."""
+        largest = torch.stack([x.abs().max() for x in self.shared_state().values()]).max()
+        return not largest <= limits.MAGNITUDE
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: x.cpu().numpy().copy() for name, x in self.shared_state().items()}

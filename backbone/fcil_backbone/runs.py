@@ -1,18 +1,19 @@
 """A run: its tasks, a folder that it can resume from, and its progress bars."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from filelock import FileLock, Timeout
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TaskID
+from rich.progress import TaskID
 
 from fcil_backbone.datasets import Dataset
 from fcil_backbone.scenario import Scenario
 from fcil_backbone.settings import Study, check_classes
+from fcil_proto import display
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
 
@@ -78,16 +79,14 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 @contextmanager
 def progress_bars() -> Iterator[Report]:
     """One bar on stderr for each thing reported. A log file gets a line for each tenth."""
-    console = Console(stderr=True)
     bars: dict[str, TaskID] = {}
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+    with display.progress_bars() as progress:
 
         def report(what: str, done: int, total: int) -> None:
             if what not in bars:
                 bars[what] = progress.add_task(what, total=total, completed=done)
             progress.update(bars[what], completed=done)
             if progress.disable and 10 * done // total > 10 * (done - 1) // total:
-                console.print(f"{what}: {done}/{total}")
+                print(f"{what}: {done}/{total}", file=sys.stderr)
 
         yield report

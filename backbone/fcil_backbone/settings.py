@@ -59,7 +59,7 @@ class Federation(Settings, frozen=True):
     fraction: Annotated[float, _about("the share of devices in such a round", 1e-4, 1)] = 0.1
     later_rounds: Annotated[int, _about("whole-network rounds of a later task", 1, 100_000)] = 100
     later_batch: Annotated[int, _about("a whole network's batch in later tasks", 4, 1024)] = 64
-    head_rounds: Annotated[int | None, _about("a head's rounds a task; null: the method's")] = None
+    head_rounds: Annotated[int, _about("a head's rounds a task; 0 for the method's", 0, 10_000)] = 0
 
 
 class Training(Settings, frozen=True):
