@@ -8,7 +8,7 @@ Extractors that FOLDER lacks are exported into it, and features are cached.
 import argparse
 import contextlib
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from statistics import fmean, pstdev
 
@@ -32,7 +32,7 @@ SEEDS = (0, 1, 2)
 class Lab:
     def __init__(self, data, folder):
         self.dataset, self._folder = load_dataset(data), folder
-        self.material = cache(self._material)
+        self._materials = lru_cache(1)(self._material)
 
     def extractor(self, name):
         file = self._folder / f"{name}.onnx"
@@ -48,8 +48,10 @@ class Lab:
         scenario, file = Scenario.parse(scenario), self.extractor(extractor)
         return Experiment(dataset=self.dataset, scenario=scenario, extractor=file, **options)
 
-    def _material(self, extractor="wide128", scenario="50+5x10", upgrade_to=None):
-        self.material.cache_clear()
+    def material(self, extractor="wide128", scenario="50+5x10", upgrade_to=None):
+        return self._materials(extractor, scenario, upgrade_to)
+
+    def _material(self, extractor, scenario, upgrade_to):
         experiment = self.experiment(extractor, scenario, upgrade_to=upgrade_to)
         return Material(experiment, Local(), lambda *_: None)
 
@@ -69,19 +71,21 @@ class Lab:
             return fmean(map(figure, results))
 
         finals = [result.final_accuracy for result in results]
+        later = [task for result in results for task in result.tasks[1:]]
+        by_task = np.mean([result.tasks[-1].by_task for result in results], axis=0)
         cells = [
             label,
             f"{mean(lambda r: r.average_accuracy):.2f}",
             f"{fmean(finals):.2f}" + f" ± {pstdev(finals):.2f}" * (len(seeds) > 1),
             f"{mean(lambda r: r.average_forgetting):.2f}",
             f"{mean(lambda r: r.bytes_per_later_task) / 1e3:.1f} KB",
-            f"busiest {mean(lambda r: fmean(t.bytes_busiest_device for t in r.tasks[1:])) / 1e3:.0f} KB",
-            f"dearest task {max(t.bytes for r in results for t in r.tasks[1:]) / 1e3:.1f} KB",
+            f"busiest {fmean(task.bytes_busiest_device for task in later) / 1e3:.0f} KB",
+            f"dearest task {max(t.bytes for t in later) / 1e3:.1f} KB",
             f"first task {mean(lambda r: r.tasks[0].bytes) / 1e3:.0f} KB",
             f"device CPU {1e3 * fmean(seconds):.0f} ms",
             f"ECE {mean(lambda r: r.calibration_error):.1f}",
             f"AUROC {mean(lambda r: r.unknown_auroc or 0):.1f}",
-            f"by task {np.mean([r.tasks[-1].by_task for r in results], axis=0)[:6].round(1).tolist()}",
+            f"by task {by_task[:6].round(1).tolist()}",
         ]
         print("| " + " | ".join(cells) + " |", flush=True)
         return results
@@ -98,8 +102,8 @@ def methods(lab, out):
 
 
 def last(lab, out):
-    lab.row("prototypes", SEEDS, "last128", method="prototypes")
     lab.row("fclpf-warm", extractor="last128")
+    lab.row("prototypes", SEEDS, "last128", method="prototypes")
     for method in "fclpf", "fedavg":
         lab.row(f"{method}, raw", extractor="last128", method=method)
     for label, settings in ("transformed", {"transform": "sqrt-l2"}), ("k = 2", {"components": 2}):
@@ -107,9 +111,11 @@ def last(lab, out):
 
 
 def ablation(lab, out):
-    raw = {"transform": "none"}
-    lab.row("prototypes, last, raw", extractor="last128", method="prototypes", settings=raw)
-    lab.row("no device in a round", settings={"round_devices": 0})
+    plain = {"method": "prototypes", "settings": {"training": False}}
+    raw = {"method": "prototypes", "settings": {"training": False, "transform": "none"}}
+    lab.row("discriminant, last, raw", extractor="last128", **raw)
+    lab.row("discriminant, last", extractor="last128", **plain)
+    lab.row("discriminant, wide", **plain)
     lab.row("no defence", SEEDS, settings={"defence": False})
 
 
@@ -141,15 +147,22 @@ def tiny(lab, out):
         lab.row(scenario, scenario=scenario)
 
 
-if __name__ == "__main__":
-    sections = {f.__name__: f for f in (methods, last, ablation, fleets, dinov2, upgrade, tiny)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="+", choices=sections)
+def main(description, *sections):
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="+", choices=by_name)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--extractors", type=Path, required=True)
+    parser.add_argument("--validation", action="store_true", help="for tuning: no test images")
     parser.add_argument("--out", type=Path, help="receives the report of the `methods` section")
     arguments = parser.parse_args()
-    shared = Lab(arguments.data, arguments.extractors)
+    lab = Lab(arguments.data, arguments.extractors)
+    if arguments.validation:
+        lab.dataset = lab.dataset.validation()
     for name in arguments.sections:
         print(f"## {name}", flush=True)
-        sections[name](shared, arguments.out)
+        by_name[name](lab, arguments.out)
+
+
+if __name__ == "__main__":
+    main(__doc__, methods, last, ablation, fleets, dinov2, upgrade, tiny)

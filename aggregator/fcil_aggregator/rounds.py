@@ -44,7 +44,7 @@ class Rounds:
             if not same:
                 offered = await self._node.store.read(cluster.volunteers, self._since)
             pool = [volunteer for volunteer in offered if volunteer.device not in self._silent]
-            if not pool or not self._node.settings.round_devices:
+            if not pool:
                 return {}
             count = len(pool) if same else max(least, math.ceil(fraction * len(pool) - 1e-9))
             pool = [pool[index] for index in self._rng.permutation(len(pool))]

@@ -143,7 +143,8 @@ class Session:
         self._paid_until = max(self._paid_until, now - _BURST_SECONDS)
         self._paid_until += requests / self._node.settings.request_rate
         if self._paid_until > now:
-            await asyncio.sleep(self._paid_until - now)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.link.connection.wait_closed(), self._paid_until - now)
 
     async def _answer(self, message: Message) -> None:
         node, store = self._node, self._node.store
@@ -161,7 +162,9 @@ class Session:
                 await self.link.send(Status(node.view.notice))
             case Poll():
                 # Another process, or an operator's command, may be ahead of this one's last tick.
-                await self.link.send(Status((await node.refresh()).notice))
+                await node.refresh()
+                await self._tell()
+                await self.link.send(Status(node.view.notice))
             case Pull():
                 await self._send_head(message.limit)
             case Fetch():
@@ -202,12 +205,15 @@ class Session:
 
     async def _announce(self) -> None:
         with contextlib.suppress(ConnectionClosed):
-            while (told := self._told) and told != (self._node.view.plan, self._node.view.notice):
-                self._told = self._node.view.plan, self._node.view.notice
-                for old, new in zip(told, self._told, strict=True):
-                    if old != new:
-                        await self.link.send(new)
+            await self._tell()
         self._announcing = False
+
+    async def _tell(self) -> None:
+        while (told := self._told) and told != (self._node.view.plan, self._node.view.notice):
+            self._told = self._node.view.plan, self._node.view.notice
+            for old, new in zip(told, self._told, strict=True):
+                if old != new:
+                    await self.link.send(new)
 
     async def ask(
         self, request: Train | TrainNetwork, head: Head | None, deadline: float

@@ -38,9 +38,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     seed: Annotated[int, Meta(ge=0)] = 0
     groups: Annotated[int, Meta(ge=1, le=limits.GROUPS)] | None = None
     defence: bool = True
+    training: bool = True
     rounds: _Positive | None = None
     round_fraction: _Share | None = None
-    round_devices: Annotated[int, Meta(ge=0)] = 100
+    round_devices: _Positive = 100
     epochs: Annotated[int, Meta(ge=1, le=1000)] = 10
     components: _Positive | None = None
     proximal: Annotated[float, Meta(ge=0, le=10)] = 0.01

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.methods import calibration, defence
 from fcil_aggregator.methods.calibration import Map
-from fcil_aggregator.store import fleet, ledger, maps
+from fcil_aggregator.store import access, fleet, ledger, maps
 from fcil_aggregator.store.database import Database
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
@@ -29,6 +29,7 @@ class _Pairs(NamedTuple):
     sizes: Floats
     classes: Ints
     devices: np.ndarray
+    least_classes: int
 
 
 def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
@@ -42,13 +43,21 @@ def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
     if row.stage in ("move", "move, refine") and row.upgrade != file.sha256:
         raise InputError("Another upgrade is under way. End it with `upgrade --rollback` first.")
     fleet.add_extractor(db, file, data)
-    if ledger.spaces(db) <= maps.routes(db, file.space).keys():
+    if _can_move(db, row, file.space):
         fleet.serve_extractor(db, file.sha256)
         return True
     note = "waiting for devices to learn new images with both extractors"
     stage = "move, refine" if refine else "move"
     fleet.update(db, upgrade=file.sha256, upgrade_note=note, stage=stage)
     return False
+
+
+def _can_move(db: sa.Connection, row: fleet.FleetRow, space: str) -> bool:
+    """Whether all that is in the ledger, or may be waiting on a device, can be carried there."""
+    in_use = ledger.spaces(db)
+    if row.extractor and access.has_devices(db):
+        in_use.add(fleet.extractors(db)[row.extractor].space)
+    return in_use <= maps.routes(db, space).keys()
 
 
 def roll_back(db: sa.Connection) -> str:
@@ -60,7 +69,7 @@ def roll_back(db: sa.Connection) -> str:
     files = fleet.extractors(db)
     if row.previous is None:
         raise InputError("This fleet has had no other extractor to go back to.")
-    if not ledger.spaces(db) <= maps.routes(db, files[row.previous].space).keys():
+    if not _can_move(db, row, files[row.previous].space):
         raise InputError(
             "What the fleet has learned cannot be carried back, since no calibration was made. "
             "Run `upgrade --extractor` with the earlier file."
@@ -138,12 +147,13 @@ def _pairs(db: sa.Connection, source: str, target: str, before: int) -> _Pairs |
         np.concatenate([entry.groups.counts for entry in entries]).astype(np.float32),
         np.repeat(np.unique(labels, return_inverse=True)[1], counts),
         np.repeat([entry.device for entry in entries], counts),
+        min(len(names), 3),
     )
 
 
 def _fit(pairs: _Pairs) -> tuple[tuple[Map, Map] | None, str]:
     """The maps there and back, or why there are none yet."""
-    source, target, sizes, classes, devices = pairs
+    source, target, sizes, classes, devices, least_classes = pairs
     for class_id in np.unique(classes):
         rows = np.flatnonzero(classes == class_id)
         owners = defence.numbered(devices[rows].tolist())
@@ -155,11 +165,13 @@ def _fit(pairs: _Pairs) -> tuple[tuple[Map, Map] | None, str]:
     source, target = source[kept], target[kept]
     classes = np.unique(classes[kept], return_inverse=True)[1]
     there = calibration.fit(source, target, sizes, classes)
+    if classes.max() + 1 < least_classes:
+        return None, f"calibrating: it needs paired groups of {least_classes} classes"
     if there.is_sound(len(sizes)):
         return (there, calibration.fit(target, source, sizes, classes)), ""
     if len(sizes) < there.needed:
         return None, f"calibrating: {len(sizes)} of the {there.needed} paired groups it needs"
-    return (
-        None,
-        f"calibrating: {len(sizes)} paired groups, which do not yet predict the new features",
+    return None, (
+        f"calibrating: the map predicts {max(there.explained, 0):.0%} of how new classes differ, "
+        "which is too little, so it needs paired groups of more classes"
     )

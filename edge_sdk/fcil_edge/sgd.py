@@ -26,7 +26,7 @@ def train(weights: Floats, bias: Floats, data: TrainingSet, recipe: Sgd) -> tupl
             errors[np.arange(len(labels)), labels] -= 1
             errors *= recipe.rate / len(labels)
             weights *= keep
-            weights -= errors.T @ features
+            weights -= (errors * recipe.gain).T @ features
             bias *= keep
             bias -= errors.sum(axis=0)
             if pull:

@@ -62,7 +62,8 @@ class Syncing:
             await self._equip(plan)
             self._equipped_for, self._pulled = plan, -1
         if plan.extractor is None:
-            for wish in wishes:
+            await self._talk.ask(Poll(), Status)
+            for wish in wishes if self._talk.plan == plan else ():
                 if wish.goal != "extractor":
                     wish.finish()
             return None
@@ -76,12 +77,14 @@ class Syncing:
                 wish.task, wish.refusal = self._state.last_task(), refusal
         else:
             await self._send()
-        has_asked = await self._offer(plan)
-        if not has_asked and any(wish.goal == "sync" for wish in fresh):
+        await self._offer(plan)
+        if any(wish.goal == "sync" for wish in fresh):
             await self._talk.ask(Poll(), Status)
         for wish in fresh:
             if wish.goal == "share":
                 wish.finish()
+        if self._talk.plan != plan:
+            return 0
         return await self._follow(plan, [wish for wish in wishes if wish.goal == "sync"])
 
     async def _equip(self, plan: Plan) -> None:
@@ -159,16 +162,15 @@ class Syncing:
             self._ready_for = self._dropped_before = -1
         return refusal
 
-    async def _offer(self, plan: Plan) -> bool:
+    async def _offer(self, plan: Plan) -> None:
         """Say that all is sent, if that is news."""
         task = self._state.last_task()
         if task < self._talk.notice.tasks or task == self._ready_for:
-            return False
+            return
         least = rounds.least_images(plan.method, self._context.floor)
         willing = self._context.rounds and self._state.count_shared() >= least
         await self._talk.ask(Ready(task, willing), Status)
         self._ready_for = task
-        return True
 
     async def _follow(self, plan: Plan, waiting: list[Wish]) -> float | None:
         """Take the newest head, at the device's own pace unless the app is waiting."""

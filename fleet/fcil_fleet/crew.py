@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from fcil_edge.device import Device
 from fcil_edge.extractor import Extractor
+from fcil_edge.learning import LearnError
 from fcil_fleet.links import LinkProfile
 from fcil_fleet.loops import LoopThread
 from fcil_fleet.wire import Wire
@@ -99,7 +100,9 @@ class Crew:
         def learn(number: int, device: Device) -> None:
             if lesson := lessons.get(number):
                 started = time.thread_time()
-                device.learn_features(lesson.features, lesson.labels, paired=lesson.paired)
+                # Data sets hold the odd image twice, as two classes. The first one counts.
+                with contextlib.suppress(LearnError):
+                    device.learn_features(lesson.features, lesson.labels, paired=lesson.paired)
                 self._learning[number] += time.thread_time() - started
             if number not in self._absent:
                 device.share(_SECONDS)

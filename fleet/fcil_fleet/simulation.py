@@ -146,7 +146,8 @@ class Run:
         code = self.host.operator.invite()
         self._observer = stack.enter_context(Device(folder / "observer", code, background=False))
         self._observer.extractor()
-        self._download = self._observer.traffic.total.total
+        by_kind = self._observer.traffic.by_kind
+        self._download = (by_kind["fetch"] + by_kind["chunk"]).total
         floor = experiment.floor or (1 if METHODS[experiment.method].is_paper else FLOOR)
         files = [file.read_bytes() for file in material.files]
         wired = experiment.throttle or experiment.dropout > 0

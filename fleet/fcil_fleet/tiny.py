@@ -17,11 +17,11 @@ SIZE = 16
 
 @functools.cache
 def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
-    """A random layer over an image's 8 x 8 colour layout. Each seed is a feature space."""
-    weights = np.random.default_rng(seed).normal(size=(8 * 8 * 3, features)) / 1000
+    """A random layer over an image's 4 x 4 colour layout. With one seed, more features extend fewer."""
+    weights = np.random.default_rng(seed).normal(size=(features, 4 * 4 * 3)).T / 500
     steps = Steps("tiny")
     x = steps.add("Transpose", steps.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
-    x = steps.add("Flatten", steps.add("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2]))
+    x = steps.add("Flatten", steps.add("AveragePool", x, kernel_shape=[4, 4], strides=[4, 4]))
     x = steps.add("Sub", x, np.array(127.5, np.float32))
     steps.add("Relu", steps.add("MatMul", x, weights.astype(np.float32)), output=OUTPUT)
     graph = helper.make_graph(
@@ -38,8 +38,8 @@ def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
 def tiny_images(label: str, count: int, rng: np.random.Generator) -> list[Pixels]:
     """Noisy copies of a pattern that depends on the class's name alone."""
     seed = hashlib.sha256(name_key(label).encode()).digest()
-    blocks = np.random.default_rng(list(seed)).uniform(30, 225, (8, 8, 3))
-    pattern = blocks.repeat(2, axis=0).repeat(2, axis=1)
+    blocks = np.random.default_rng(list(seed)).uniform(30, 225, (4, 4, 3))
+    pattern = blocks.repeat(4, axis=0).repeat(4, axis=1)
     return list(
         (pattern + rng.normal(0, 30, (count, *pattern.shape))).clip(0, 255).astype(np.uint8)
     )

@@ -9,13 +9,16 @@ from fcil_fleet.links import LinkProfile
 from fcil_fleet.loops import LoopThread
 from fcil_proto.meter import Bytes
 
-WireState: TypeAlias = Literal["up", "cut", "frozen"]
+WireState: TypeAlias = Literal["up", "cut", "frozen", "deaf"]
 _SLICE_SECONDS = 0.05
 _SLICES_IN_FLIGHT = 256
 
 
 class Wire:
-    """`cut` drops connections and refuses new ones. `frozen` swallows bytes and tells no one."""
+    """`cut` drops connections and refuses new ones. `frozen` swallows bytes and tells no one.
+
+    `deaf` swallows only those on their way to the device, so it sends things twice.
+    """
 
     def __init__(
         self, loop: LoopThread, target: tuple[str, int], profile: LinkProfile | None = None
@@ -29,8 +32,8 @@ class Wire:
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
 
     def set(self, state: WireState) -> None:
-        """A stream that lost bytes cannot go on, so leaving `frozen` drops connections too."""
-        drops = state == "cut" or (self.state == "frozen" and state == "up")
+        """A stream that lost bytes cannot go on, so it is dropped when the wire comes up."""
+        drops = state == "cut" or (self.state != "up" and state == "up")
         self.state = state
         if drops:
             self._loop.run(self._drop())
@@ -84,7 +87,7 @@ class Wire:
                 free = max(free, time.monotonic()) + len(data) / rate
                 if (phase := free % link.period) > link.period - link.outage:
                     free += link.period - phase
-            if self.state != "frozen":
+            if self.state != "frozen" and (up or self.state != "deaf"):
                 await queue.put((free + link.latency / 2 if link else 0, data))
 
     async def _write(

@@ -244,7 +244,10 @@ class Model(Message, frozen=True):
 
 
 class Sgd(Record, frozen=True, tag="sgd"):
-    """Local training as in FCLPF. The answer is the trained weights and bias."""
+    """Local training as in FCLPF. The answer is the trained weights and bias.
+
+    `gain` multiplies the weights' gradient, as if features were its square root times as long.
+    """
 
     epochs: Annotated[int, Meta(ge=1, le=1000)]
     batch: Annotated[int, Meta(ge=1)]
@@ -253,6 +256,7 @@ class Sgd(Record, frozen=True, tag="sgd"):
     seed: Count
     pseudo: bool
     proximal: Number = 0.0
+    gain: Number = 1.0
     components: Annotated[int, Meta(ge=1)] | None = None
 
 

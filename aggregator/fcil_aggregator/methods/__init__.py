@@ -8,8 +8,8 @@ from fcil_proto.command import MethodName
 
 DEFAULT_METHOD: MethodName = "fclpf-warm"
 METHODS: dict[str, Method] = {
-    "fclpf-warm": Method(warm.learn),
-    "prototypes": Method(warm.learn_prototypes, has_rounds=False),
+    "fclpf-warm": Method(partial(warm.learn, rounds=True)),
+    "prototypes": Method(partial(warm.learn, rounds=False), has_rounds=False),
     "fclpf": Method(partial(paper.learn, pseudo=True), is_paper=True),
     "fedavg": Method(paper.learn, is_paper=True),
     "fedprox": Method(partial(paper.learn, proximal=True), is_paper=True),

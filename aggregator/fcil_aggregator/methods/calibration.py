@@ -13,7 +13,9 @@ _BETWEEN_WEIGHT = 0.3
 """A few classes' prototypes would otherwise outweigh all the groups within them."""
 _RELATED_ABOVE = 0.3
 _LEAST_GROUPS = 20
-_LEAST_EXPLAINED = 0.05
+_CLASS_GROUPS = 512
+_LEAST_EXPLAINED = 0.55
+"""Below this, carried classes did worse on CIFAR-100 than they had with the old extractor."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Map:
     needed: int
     """How many groups a sound map takes."""
     explained: float
-    """The share of the target's variance that it predicts, cross-validated."""
+    """The share of the differences between classes that it predicts for a class it never saw."""
     doubt: float
     """From 0 to 1: how far a carried prototype is from being as good as a measured one."""
 
@@ -41,29 +43,41 @@ def fit(source: Floats, target: Floats, sizes: Floats, classes: Ints) -> Map:
     """source [G, S] and target [G, T] are group means, with sizes [G] and classes [G] from 0.
 
     Ridge regression, towards the identity if the features correspond one to one and towards
-    zero if not. Its strength is chosen by generalised cross-validation.
+    zero if not. Its strength is chosen by leaving out one class at a time.
     """
+    groups, features = source.shape
+    kept = np.concatenate(
+        [np.flatnonzero(classes == n)[:_CLASS_GROUPS] for n in np.unique(classes)]
+    )
+    source, target, sizes, classes = source[kept], target[kept], sizes[kept], classes[kept]
     (x, x_centre, x_scale), (y, y_centre, y_scale) = (
         _standardise(means, sizes, classes) for means in (source, target)
     )
-    groups, features = x.shape
     likeness = float((x * y).mean()) if x.shape == y.shape else 0.0
     is_related = likeness > _RELATED_ABOVE
     prior = np.sqrt(likeness) if is_related else 0.0
     rest = y - np.float32(prior) * x if is_related else y
-    energies, axes = np.linalg.eigh(x.T @ x)
+    # With no intercept, a class that is left out would be known exactly, as minus the others' sum.
+    padded = np.column_stack([x, np.sqrt(sizes * features, dtype=np.float32)])
+    energies, axes = np.linalg.eigh(padded.T @ padded)
     energies = energies.clip(0)
-    projected = axes.T @ (x.T @ rest)
-    powers = np.vecdot(projected, projected)
+    projected = axes.T @ (padded.T @ rest)
+    rotated = padded @ axes
+    members = [np.flatnonzero(classes == label) for label in range(classes.max() + 1)]
 
     def error(ridge: float) -> float:
-        left = (
-            np.vdot(rest, rest) - (powers * (energies + 2 * ridge) / (energies + ridge) ** 2).sum()
-        )
-        return float(left / (1 - (energies / (energies + ridge)).sum() / groups) ** 2)
+        """Of each class's prototype, carried by a map that was fitted without that class."""
+        gains, total = (1 / (energies + ridge)).astype(np.float32), 0.0
+        for rows in members:
+            own = rotated[rows]
+            mix = np.linalg.solve(np.eye(len(rows)) - (own * gains) @ own.T, np.ones(len(rows)))
+            mix = (mix / len(rows)).astype(np.float32)
+            total += float(np.sum((mix @ rest[rows] - (mix @ own * gains) @ projected) ** 2))
+        return total
 
-    ridge = min(features * np.geomspace(0.01, 100, 17), key=error)
-    matrix = axes @ (projected / (energies + 2 * ridge)[:, None].astype(np.float32))
+    least, ridge = min((error(ridge), ridge) for ridge in features * np.geomspace(0.03, 30, 7))
+    whole = sum(float(np.sum(y[rows].mean(axis=0) ** 2)) for rows in members)
+    matrix = axes[:-1] @ (projected / (energies + ridge)[:, None].astype(np.float32))
     if is_related:
         matrix[np.diag_indices(features)] += prior
     else:  # Regression shrinks; carried classes would huddle together.
@@ -74,7 +88,7 @@ def fit(source: Floats, target: Floats, sizes: Floats, classes: Ints) -> Map:
         matrix,
         y_centre - x_centre @ matrix,
         _LEAST_GROUPS + (features // 8 if is_related else features // 2),
-        1 - error(ridge) / max(float(np.vdot(y, y)), 1e-30),
+        1 - least * (1 - 1 / len(members)) ** 2 / whole if whole > 1e-6 else 1.0,
         doubt(groups, features),
     )
 

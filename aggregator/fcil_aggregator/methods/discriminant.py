@@ -90,7 +90,7 @@ def solve(known: Statistics, spread: Covariance) -> Linear:
     """Every class is equally likely beforehand, however many images it has."""
     centre = np.median(known.means, axis=0)
     offsets = known.means - centre
-    weights = np.linalg.solve(spread.shrunk(max(spread.shrinkage, 0.02)), offsets.T).T
+    weights = np.linalg.solve(spread.shrunk(max(spread.shrinkage, 0.005)), offsets.T).T
     return Linear(np.column_stack([weights, -np.vecdot(weights, offsets) / 2]), centre)
 
 

@@ -12,6 +12,8 @@ from fcil_proto.messages import Sgd, Update
 
 ROUNDS, FRACTION = 100, 0.1
 _FIRST_RATE, _LAST_RATE, _DECAY = 0.1, 0.01, 1e-5
+_UNIT_GAIN = 100.0
+"""The rates suit raw features, which are far longer than transformed ones."""
 
 
 def average(updates: Collection[Update]) -> dict[str, Floats]:
@@ -42,6 +44,7 @@ def learn(job: Job, *, pseudo: bool = False, proximal: bool = False) -> Learning
             _DECAY,
             pseudo=pseudo,
             proximal=settings.proximal * proximal,
+            gain=1.0 if job.transform == "none" else _UNIT_GAIN,
             components=settings.components,
         )
         updates = yield Round(head, recipe, index, settings.round_fraction or FRACTION)

@@ -1,7 +1,8 @@
-"""`prototypes`, and `fclpf-warm`, which goes on from it to train on real and pseudo features.
+"""`prototypes` and `fclpf-warm`: a discriminant, trained further on pseudo features.
 
-Rounds measure how far the gradient on devices' features is from the surrogate's. That correction
-is all that they leave behind: it is the residual, and later tasks start with it.
+`fclpf-warm` adds rounds, which measure how far the gradient on devices' features is from the
+surrogate's. That correction is all that they leave behind: it is the residual, and later tasks
+start with it.
 """
 
 import math
@@ -54,17 +55,11 @@ def effort(fresh_share: float, freedom: float, features: int) -> tuple[int, floa
     return 1, min(1.0, _EFFORT * fresh_share)
 
 
-def learn_prototypes(job: Job) -> Learning:
-    yield from ()
-    spread, linear, packer = _discriminant(job, 4)
-    return Outcome(_levelled(_pack(packer, linear, spread), job, linear))
-
-
-def learn(job: Job) -> Learning:
+def learn(job: Job, *, rounds: bool) -> Learning:
     known, settings = job.statistics, job.settings
-    spread, calibrated, packer = _discriminant(job, 8)
-    if len(known.ids) < 2:
-        return Outcome(_pack(packer, calibrated, spread))
+    spread, calibrated, packer = _discriminant(job, 8 if rounds else 4)
+    if len(known.ids) < 2 or not settings.training:
+        return Outcome(_levelled(_pack(packer, calibrated, spread), job, calibrated))
     # With little data, training starts less sure of itself, or it would find nothing to learn.
     start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 1 / 3)))
     surrogate = Surrogate(known, spread, start)
@@ -93,7 +88,7 @@ def learn(job: Job) -> Learning:
     stride = 1.0 if is_known else 0.125
     trial, done = best, 0
     losses: dict[str, float] = {}
-    for index in range(most + 1 if job.has_data else 0):
+    for index in range(most + 1 if rounds and job.has_data else 0):
         # The last round only scores. Devices keep the head that they scored, so it is free.
         recipe = Refine(head_bits(*known.means.shape) if index < most else None)
         within = math.inf if index <= 1 else settings.rounds_time

@@ -94,6 +94,10 @@ def _sponsor(db: sa.Connection, hello: Hello, key: bytes, now: float) -> str | N
     )
 
 
+def has_devices(db: sa.Connection) -> bool:
+    return db.scalar(sa.select(devices.c.seq).limit(1)) is not None
+
+
 def is_revoked(db: sa.Connection, device: str) -> bool:
     return bool(db.scalar(_FIND, {"device": device}))
 

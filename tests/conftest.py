@@ -1,0 +1,76 @@
+import logging
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+pytest_plugins = ["pytester"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=12, help="faults in the seeded fault test")
+    parser.addoption("--reconnects", type=int, default=300, help="reconnects in the leak test")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in "FCIL_JOIN", "FCIL_DATABASE":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_errors(caplog, request):
+    """Both sides log what goes wrong in the background. A test fails on any such error."""
+    yield
+    errors = [
+        record.getMessage()
+        for record in caplog.get_records("call")
+        if record.name.startswith(("fcil", "asyncio"))
+        and (record.levelno >= logging.ERROR or record.exc_info)
+    ]
+    assert not errors or request.node.get_closest_marker("logs_errors")
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    from fcil_fleet.tiny import tiny_extractor
+
+    file = tmp_path_factory.mktemp("tiny") / "tiny.onnx"
+    file.write_bytes(tiny_extractor())
+    return file
+
+
+@pytest.fixture(scope="session")
+def cifar_sample(tmp_path_factory):
+    """60 training and 20 test images of each of CIFAR-100's first 30 classes."""
+    data = Path(os.environ.get("FCIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (data / "cifar100-train.tar.gz").exists():
+        pytest.skip("set FCIL_TEST_DATA to a folder with cifar100-train.tar.gz and -test.tar.gz")
+    root = tmp_path_factory.mktemp("cifar")
+    for split, every, count in ("train", 8, 60), ("test", 5, 20):
+        with tarfile.open(data / f"cifar100-{split}.tar.gz") as archive:
+            by_class = {}
+            for member in archive:
+                if member.isfile():
+                    by_class.setdefault(Path(member.name).parent.name, []).append(member)
+            chosen = [
+                member
+                for name in sorted(by_class)[:30]
+                for member in sorted(by_class[name], key=lambda m: m.name)[::every][:count]
+            ]
+            for member in sorted(chosen, key=lambda member: member.offset):
+                file = root / split / Path(*Path(member.name).parts[-2:])
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(archive.extractfile(member).read())
+    return root
