@@ -1,3 +1,6 @@
+import asyncio
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -6,10 +9,16 @@ import numpy as np
 import pytest
 import safetensors
 
+from fcil_aggregator.network import train_network
+from fcil_aggregator.operations import Operator
+from fcil_aggregator.server import serving
+from fcil_aggregator.settings import make_settings
 from fcil_backbone.cli import main
 from fcil_backbone.datasets import folder_split
 from fcil_backbone.federated import FleetNetwork
-from fcil_edge.extractor import Extractor
+from fcil_edge import Device, Extractor
+from fcil_fleet import Fleet
+from support import SCRIPTS, write_classes
 
 
 def run(line):
@@ -21,16 +30,26 @@ def test_help_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_fcs_writes_prototypes_in_its_extractors_space(data_folder, tmp_path, capsys):
-    run(
-        f"fcs --data {data_folder} --out {tmp_path} --scenario 3+1x2 --order-seed null --attention "
-        "--width 8 --size 12 --first-epochs 1 --epochs 1 --mixes 1 --calibration-hidden 128"
-    )
-    results = json.loads((tmp_path / "results.json").read_text())
+@pytest.fixture(scope="module")
+def fcs_run(data_folder, tmp_path_factory):
+    """The folder of a finished run, and what it printed."""
+    out = tmp_path_factory.mktemp("fcs")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        run(
+            f"fcs --data {data_folder} --out {out} --scenario 3+1x2 --order-seed null --attention "
+            "--width 8 --size 12 --first-epochs 5 --epochs 3 --batch 16 --mixes 1 "
+            "--augmentation none --calibration-hidden 128"
+        )
+    return out, printed.getvalue()
+
+
+def test_fcs_writes_prototypes_in_its_extractors_space(data_folder, fcs_run):
+    out, printed = fcs_run
+    results = json.loads((out / "results.json").read_text())
     assert [task["classes"] for task in results["tasks"]] == [3, 5]
-    assert f"final {results['final_accuracy']:.2f}" in capsys.readouterr().out
-    extractor = Extractor(tmp_path / "extractor.onnx")
-    with safetensors.safe_open(tmp_path / "prototypes.safetensors", "numpy") as file:
+    assert f"final {results['final_accuracy']:.2f}" in printed
+    extractor = Extractor(out / "extractor.onnx")
+    with safetensors.safe_open(out / "prototypes.safetensors", "numpy") as file:
         metadata, arrays = file.metadata(), file.get_tensors()
     assert metadata == {"classes": json.dumps(list("01234")), "space": extractor.info.space}
     assert {name: (x.shape, x.dtype) for name, x in arrays.items()} == {
@@ -41,6 +60,46 @@ def test_fcs_writes_prototypes_in_its_extractors_space(data_folder, tmp_path, ca
     features = extractor.embed(folder_split(data_folder / "train").only("4").images)
     newest = arrays["means"][arrays["labels"] == 4]
     np.testing.assert_allclose(newest.mean(0), features.mean(0), atol=1e-4)
+
+
+def test_a_fleet_started_from_the_prototypes_knows_their_classes(data, fcs_run, tmp_path):
+    out, test = fcs_run[0], data.test.only("01234")
+    settings = make_settings({"listen": "127.0.0.1:0", "extractor": str(out / "extractor.onnx")})
+
+    def guess():
+        with contextlib.closing(Operator(tmp_path / "fleet")) as operator:
+            code = operator.invite()
+            operator.await_head(60)
+        with Device(tmp_path / "device", code) as device:
+            assert device.sync(60).classes == 5
+            return [device.predict(image).label for image in test.images]
+
+    async def serve():
+        async with serving(tmp_path / "fleet", settings, out / "prototypes.safetensors"):
+            return await asyncio.to_thread(guess)
+
+    assert np.mean(np.array(asyncio.run(serve())) == test.labels) > 0.4  # Chance is 0.2.
+
+
+def test_a_device_trains_on_its_readable_images_until_it_is_stopped(tmp_path):
+    images, start, trained = tmp_path / "images", tmp_path / "start", tmp_path / "trained"
+    write_classes(images, {"cat": 4, "dog": 4})
+    (images / "cat" / "damaged.png").write_bytes(b"no image")
+    run(f"start --classes {images} -o {start} --width 8 --size 8 --epochs 1")
+    with Fleet(0, extractor=None) as fleet:
+        line = [SCRIPTS / "fcil-backbone", "device", images, "--state", tmp_path / "device"]
+        line += ["--join", fleet.operator.invite()]
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as device:
+            try:
+                assert "damaged.png" in device.stderr.readline()
+                assert "with 8 images" in device.stderr.readline()
+                train_network(fleet.state, start, trained, rounds=1)
+            finally:
+                device.terminate()
+            assert "Round 1 of 1: trained on 8 images" in device.stderr.read()
+    assert device.returncode == 0
+    before, after = (FleetNetwork.read(file).network.weights() for file in (start, trained))
+    assert before.ne(after).any()
 
 
 def test_a_started_network_is_evaluated_and_exported(data_folder, tmp_path, capsys):
