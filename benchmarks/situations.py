@@ -160,9 +160,8 @@ def leakage(lab, out):
         )
         nearest = np.abs(residuals @ update.T).max(axis=1)
         mixed = np.linalg.norm(residuals @ np.linalg.qr(update.T)[0], axis=1)
-        print(
-            f"| {images} | floor {floor} | {np.median(nearest):.2f} | {nearest.max():.2f} | {np.median(mixed):.2f} |"
-        )
+        figures = np.median(nearest), nearest.max(), np.median(mixed)
+        print("| {} | floor {} | {:.2f} | {:.2f} | {:.2f} |".format(images, floor, *figures))
 
 
 def poisoning(lab, out):
@@ -180,7 +179,7 @@ def poisoning(lab, out):
     for name, attack in attacks.items():
 
         def is_liar(state):
-            return int(state.folder.name) < 5
+            return state.folder.name in list("01234")
 
         def lying_group(*arguments, attack=attack):
             honest = group(*arguments)

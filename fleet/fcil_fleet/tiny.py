@@ -17,7 +17,7 @@ SIZE = 16
 
 @functools.cache
 def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
-    """A random layer over an image's 4 x 4 colour layout. With one seed, more features extend fewer."""
+    """A random layer over an image's 4 x 4 colour layout. More features extend fewer."""
     weights = np.random.default_rng(seed).normal(size=(features, 4 * 4 * 3)).T / 500
     steps = Steps("tiny")
     x = steps.add("Transpose", steps.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])

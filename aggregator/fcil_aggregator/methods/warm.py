@@ -61,7 +61,7 @@ def learn(job: Job, *, rounds: bool) -> Learning:
     if len(known.ids) < 2 or not settings.training:
         return Outcome(_levelled(_pack(packer, calibrated, spread), job, calibrated))
     # With little data, training starts less sure of itself, or it would find nothing to learn.
-    start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 1 / 3)))
+    start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 0.7)))
     surrogate = Surrogate(known, spread, start)
     floor = surrogate.accuracy(surrogate.start_logits) - _TOLERATED_ERRORS
 
@@ -85,7 +85,7 @@ def learn(job: Job, *, rounds: bool) -> Learning:
     most, fraction = settings.rounds or most, settings.round_fraction or fraction
     is_known = known.freedom >= known.means.shape[1]
     # Where the covariance is poorly known, so is the curvature, and a full stride overshoots.
-    stride = 1.0 if is_known else 0.125
+    stride = 1.0 if is_known else 0.25
     trial, done = best, 0
     losses: dict[str, float] = {}
     for index in range(most + 1 if rounds and job.has_data else 0):
