@@ -1,5 +1,6 @@
 """What each subcommand of `fcil-backbone` does."""
 
+import contextlib
 import logging
 import signal
 import threading
@@ -23,10 +24,11 @@ from fcil_edge.images import prepare
 from fcil_export.build import ExportReport
 from fcil_export.settings import check_output
 from fcil_proto.display import print_table
-from fcil_proto.errors import ImageError, InputError
+from fcil_proto.errors import ImageError, InputError, SyncTimeoutError
 from fcil_proto.names import clean_name
 
 _log = logging.getLogger(__name__)
+_JOIN_SECONDS = 10
 
 
 def fcs(arguments: Namespace) -> None:
@@ -72,15 +74,16 @@ def start(arguments: Namespace) -> None:
 
 
 def device(arguments: Namespace) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    for package in "fcil_backbone", "fcil_edge":
-        logging.getLogger(package).setLevel(logging.INFO)
+    _log_to_stderr()
     hardware = Hardware.choose(arguments.processor, arguments.precision)
     images = _readable(folder_split(arguments.folder))
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     trainer = Trainer(images, hardware, arguments.min_images)
-    with Device(arguments.state, join=arguments.join, trainer=trainer):
+    with Device(arguments.state, join=arguments.join, trainer=trainer) as member:
+        # A refusal ends the command, but an aggregator that is not up yet is waited for.
+        with contextlib.suppress(SyncTimeoutError):
+            member.sync(_JOIN_SECONDS)
         _log.info("Waiting for rounds, with %d images. Stop with Ctrl-C.", len(images))
         stopped.wait()
 
@@ -111,6 +114,12 @@ def export(arguments: Namespace) -> None:
         calibration=arguments.calibration and image_files(arguments.calibration),
     )
     _announce(exported)
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    for package in "fcil_backbone", "fcil_edge":
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def _announce(report: ExportReport) -> None:

@@ -102,6 +102,18 @@ def test_a_device_trains_on_its_readable_images_until_it_is_stopped(tmp_path):
     assert before.ne(after).any()
 
 
+def test_a_device_that_is_refused_does_not_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("fcil_backbone.commands._log_to_stderr", lambda: None)
+    images = write_classes(tmp_path / "images", {"cat": 5})
+    with Fleet(0, extractor=None) as fleet:
+        code = fleet.operator.invite(uses=1)
+        with Device(tmp_path / "first", code) as first:
+            first.sync()
+        with pytest.raises(SystemExit, match="aggregator invite"):
+            run(f"device {images} --state {tmp_path}/second --join {code}")
+
+
 def test_a_started_network_is_evaluated_and_exported(data_folder, tmp_path, capsys):
     names, network, output = tmp_path / "names.txt", tmp_path / "network", tmp_path / "x.onnx"
     names.write_text("\ufeff1\r\n 2 \r\n\r\n")
