@@ -89,7 +89,7 @@ def small(lab, out):
             ours.append(data.accuracy(data.head(devices, [rows]), classes))
             theirs.append(data.central(np.concatenate(rows), classes))
         print(
-            f"| {count} x {images}, {devices} devices | {fmean(ours):.1f} | {fmean(theirs):.1f} |",
+            f"| {count} x {images}, {devices} devices | {fmean(ours):.2f} | {fmean(theirs):.2f} |",
             flush=True,
         )
 

@@ -180,6 +180,7 @@ def restore(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     from fcil_aggregator.network import train_network
 
+    print("Each round waits for a device that can train: see `fcil-backbone device`.", flush=True)
     with progress_bars() as bars:
         bar = bars.add_task("Rounds", total=arguments.rounds)
         train_network(

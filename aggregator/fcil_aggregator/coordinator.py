@@ -69,7 +69,7 @@ class Coordinator:
         if view.row.upgrade:
             await asyncio.to_thread(upgrade.advance, node.store.database, view.row)
             view = await node.refresh()
-        row, since = view.row, view.notice.tasks
+        row, since = view.row, view.row.learned
         if view.plan.extractor is None:
             return False
         method = METHODS[row.method]

@@ -1,6 +1,7 @@
 """The extractor files in a device's state folder: provisioned, downloaded and loaded."""
 
 import os
+import re
 import threading
 from pathlib import Path
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from fcil_proto.files import file_sha256, write_atomically
 from fcil_proto.messages import ExtractorFile
 
 ExtractorSource: TypeAlias = str | os.PathLike[str] | Extractor
+_OURS = re.compile(r"extractor-[0-9a-f]{64}\.(onnx|part)")
 
 
 class Shelf:
@@ -85,8 +87,9 @@ class Shelf:
             wanted = spaces | self.provisioned
             self._loaded = {space: item for space, item in self._loaded.items() if space in wanted}
             kept = {extractor_path(self._folder, space) for space in wanted}
-            for file in set(self._folder.glob("extractor-*")) - kept:
-                file.unlink()
+            for file in set(self._folder.iterdir()) - kept:
+                if _OURS.fullmatch(file.name):
+                    file.unlink()
 
     def _partial(self, file: ExtractorFile) -> Path:
         return self._folder / f"extractor-{file.sha256}.part"

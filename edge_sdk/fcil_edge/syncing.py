@@ -106,11 +106,7 @@ class Syncing:
         if self._context.knowledge.head is None:
             self._state.remember(space=plan.extractor.space)
             self._context.knowledge.reload()
-        self._tidy(plan)
-
-    def _tidy(self, plan: Plan) -> None:
-        spaces = {file.space for file in (plan.extractor, plan.upgrade) if file}
-        self._context.shelf.keep_only(spaces | {self._state.memory.space or ""})
+        shelf.keep_only({file.space for file in files} | {self._state.memory.space or ""})
 
     async def _download(self, file: ExtractorFile) -> None:
         shelf = self._context.shelf
@@ -202,7 +198,6 @@ class Syncing:
         context.knowledge.set_head(head)
         context.last_pull = time.monotonic()
         if has_moved:
-            self._tidy(plan)
             await self._share(plan)
             await self._offer(plan)
         if context.on_head:

@@ -39,7 +39,8 @@ def raise_descriptor_limit() -> int:
 
 
 def private_folder(path: Path) -> Path:
-    """Create `path` if need be, closed to other users."""
+    """Create `path` if need be, closed to other users. One with files in it is left as it is."""
     path.mkdir(parents=True, exist_ok=True)
-    path.chmod(0o700)
+    if next(path.iterdir(), None) is None:
+        path.chmod(0o700)
     return path

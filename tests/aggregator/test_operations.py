@@ -12,7 +12,7 @@ from fcil_aggregator.cli import main
 from fcil_aggregator.store import schema
 from fcil_edge import SyncTimeoutError
 from fcil_fleet import Fleet
-from support import ledger_groups, samples
+from support import command, ledger_groups, samples
 
 
 @pytest.fixture
@@ -131,7 +131,6 @@ def test_what_is_no_backup_makes_no_state(tmp_path):
 
 
 def test_a_second_aggregator_and_newer_state_are_refused(fcil_fleet, run):
-    from support import command
 
     assert (
         "in use" in command("aggregator", "serve", "--state", fcil_fleet.state, check=False).stderr
@@ -153,3 +152,12 @@ def test_the_store_does_not_grow_with_rounds_or_heads(fcil_fleet):
             for t in schema.metadata.sorted_tables
         }
     assert (rows["heads"], rows["mail"], rows["groups"]) == (10, 0, 12)
+
+
+@pytest.mark.fcil_fleet(method="fclpf", settings={"rounds": 2})
+def test_after_forget_the_papers_method_starts_again_from_prototypes(fcil_fleet, run):
+    fcil_fleet.teach(0, "secret")
+    fcil_fleet.teach(1, "cat", "dog")
+    run("forget", "device-0")
+    fcil_fleet.sync()
+    assert [label(fcil_fleet, name) for name in fcil_fleet[2].classes] == ["cat", "dog"]

@@ -68,7 +68,7 @@ def test_old_classes_cross_a_restart_a_sleeper_and_a_rollback(fcil_fleet, new_fi
     assert (samples(fleet)["asleep"], samples(fleet)["too few"]) == (10, 5)
 
     assert "refining" in fleet.status().upgrade
-    fleet.teach(1, "more", "and more", count=200)
+    fleet.teach(1, "more", "and more", count=400)
     assert fleet.status().upgrade is None
     fleet.teach(1, "latest", count=20)
     fleet.operator.roll_back_upgrade()

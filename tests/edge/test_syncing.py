@@ -156,3 +156,15 @@ def test_the_papers_prototypes_are_weighted_by_samples(fcil_fleet):
         fcil_fleet[1].learn(cats[5:], "cat")
     expected = fcil_fleet[0].extractor().embed(cats).mean(axis=0)
     assert np.allclose(fcil_fleet[0].head.prototypes[0], expected, atol=1e-5)
+
+
+def test_a_state_folder_with_the_users_files_in_it_is_left_alone(fcil_fleet, tmp_path):
+    (tmp_path / "extractor-v2.onnx").write_text("mine")
+    tmp_path.chmod(0o755)
+    with Device(tmp_path, fcil_fleet.operator.invite()) as device:
+        device.sync()
+    assert (tmp_path / "extractor-v2.onnx").read_text() == "mine"
+    assert (tmp_path.stat().st_mode & 0o777, (tmp_path / "device.db").stat().st_mode & 0o77) == (
+        0o755,
+        0,
+    )

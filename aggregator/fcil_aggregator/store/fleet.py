@@ -29,6 +29,7 @@ class FleetRow(msgspec.Struct, frozen=True):
     held: bool
     epoch: int
     head: int
+    learned: int
     revocations: int
     coordinator: str
     lease: int

@@ -48,7 +48,7 @@ def publish(db: sa.Connection, item: Published, tasks: int, rounds: int, now: fl
     version: int = db.execute(query.returning(heads.c.version)).scalar_one()
     kept = sa.select(heads.c.version).order_by(heads.c.version.desc()).limit(KEPT)
     db.execute(sa.delete(heads).where(heads.c.version.not_in(kept)))
-    fleet.update(db, head=tag)
+    fleet.update(db, head=tag, learned=tasks)
     return version
 
 

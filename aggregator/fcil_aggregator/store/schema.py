@@ -35,7 +35,9 @@ fleet = sa.Table(
     _column("held", sa.Boolean, False),
     # Raised when the ledger is edited, so that everything solved from it is solved again.
     _column("epoch", sa.Integer, 0),
+    # The newest head's tag, and the tasks that have been in a head, even one since dropped.
     _column("head", sa.BigInteger, 0),
+    _column("learned", sa.Integer, 0),
     _column("revocations", sa.Integer, 0),
     _column("coordinator", sa.Text, ""),
     _column("lease", sa.BigInteger, 0),

@@ -1,0 +1,34 @@
+"""One device process on one core and under a memory cap. `run.py` starts it. For Linux.
+
+python footprint.py learn STATE CODE FOLDER | predict STATE IMAGE | idle STATE
+"""
+
+import os
+import resource
+import sys
+import time
+
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+resource.setrlimit(resource.RLIMIT_DATA, (384 * 2**20, 384 * 2**20))
+
+from pathlib import Path  # noqa: E402
+
+from fcil_edge import Device  # noqa: E402
+
+action, state, *rest = sys.argv[1:]
+with Device(state, rest[0] if action == "learn" else None) as device:
+    if action == "learn":
+        files = sorted(Path(rest[1]).glob("*/*"))[:10_000]
+        device.learn(files, [file.parent.name for file in files])
+        device.sync(600)
+        # `ru_maxrss` would count the parent's memory at the fork.
+        status = Path("/proc/self/status").read_text()
+        print(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+    elif action == "predict":
+        device.predict(rest[0])
+        print(time.process_time())
+    else:
+        device.sync()
+        before = device.traffic.total.total
+        time.sleep(65)
+        print((device.traffic.total.total - before) * 60 / 65)

@@ -1,0 +1,79 @@
+"""Every code block of the four guides runs, in order, in a folder with these things in it:
+
+extractor.onnx, better.onnx, photo.jpg, and photos/ and data/ with class folders.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fcil_fleet.tiny import tiny_extractor
+from support import SCRIPTS, write_classes
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(guide, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / guide).read_text(), re.M | re.S)
+    assert found
+    return "\n".join(found)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("FCIL_CACHE", str(tmp_path / "cache"))
+    Path("extractor.onnx").write_bytes(tiny_extractor())
+    Path("better.onnx").write_bytes(tiny_extractor(80))
+    classes = ["cat", "dog", "kitten", "owl"]
+    write_classes(Path("photos"), dict.fromkeys(classes, 10))
+    write_classes(Path("data/train"), dict.fromkeys(classes, 30))
+    write_classes(Path("data/test"), dict.fromkeys(classes, 5), seed=1)
+    Image.open("data/test/cat/1-0.png").save("photo.jpg", quality=95)
+
+
+def run(*command):
+    with open("output", "w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        try:
+            process.wait(240)
+        finally:
+            if process.returncode != 0:  # It may have left a server behind.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, Path("output").read_text()
+    return Path("output").read_text()
+
+
+def test_embedding(fcil_fleet, monkeypatch):
+    monkeypatch.setenv("FCIL_JOIN", fcil_fleet.operator.invite())
+    assert "cat" in run(sys.executable, "-c", blocks("embedding.md", "python"))
+    run("bash", "-ec", blocks("embedding.md", "sh"))
+    assert Path("classifier.onnx").exists()
+
+
+def test_serving():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", str(port)))
+    assert "Stopped." in run("bash", "-ec", blocks("serving.md", "sh"))
+    assert Path("restored/aggregator.db").exists()
+
+
+def test_measuring():
+    assert "full-model FedAvg" in run("bash", "-ec", blocks("measuring.md", "sh"))
+    assert Path("results/report.html").exists()
+
+
+def test_testing():
+    Path("test_guide.py").write_text(blocks("testing.md", "python"))
+    assert "3 passed" in run("pytest", "test_guide.py")
