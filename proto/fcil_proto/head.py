@@ -66,6 +66,7 @@ class Head:
         self.names = [entry.name for entry in self.classes]
         self.rows = {entry.id: row for row, entry in enumerate(self.classes)}
         """The row of each class id."""
+        self._last_sent = b"", self.model  # Most devices hold the same head as the one before.
         self.space = model.space
         self.transform: Transform = model.transform
 
@@ -107,6 +108,12 @@ class Head:
 
     def without(self, have: bytes) -> Model:
         """The message for a device that holds `have`: nothing that it has is sent again."""
+        last, message = self._last_sent
+        if have != last:
+            self._last_sent = _, message = have, self._without(have)
+        return message
+
+    def _without(self, have: bytes) -> Model:
         starts = range(DIGEST_BYTES, len(have), DIGEST_BYTES)
         known = {have[start : start + DIGEST_BYTES]: row for row, start in enumerate(starts)}
         return replace(
