@@ -152,7 +152,7 @@ def leakage(lab, out):
         rows = np.concatenate([data.rows[n][200 : 200 + images // 4] for n in range(4)])
         features = transform(data.train[rows], "sqrt-l2")
         labels = np.array([head.names.index(data.names[n]) for n in data.labels[rows]])
-        update = refine(head, features, labels, floor, 4)["weights"].values() / head.columns
+        update = refine(head, [features], labels, floor, 4)["weights"].values() / head.columns
         known = np.linalg.qr(head.prototypes.T)[0]
         update, residuals = (x - x @ known @ known.T for x in (update, features))
         update, residuals = (

@@ -93,6 +93,7 @@ class Coordinator:
             view.published.residual if view.published else None,
             is_first=since == 0,
             has_data=has_data,
+            is_late=lambda: time.monotonic() - started > node.settings.rounds_time,
         )
         rng = np.random.default_rng([node.settings.seed, row.task])
         rounds = Rounds(node, since, node.settings.round_deadline or method.deadline, rng)
@@ -114,13 +115,10 @@ class Coordinator:
 
     async def _drive(self, learning: Learning, rounds: Rounds) -> Outcome | None:
         """Run a method's arithmetic off the loop, and the rounds that it asks for on it."""
-        started = time.monotonic()
         step = await asyncio.to_thread(_resume, learning, None)
         while isinstance(step, Round):
-            updates = {}
-            if time.monotonic() - started < step.within:
-                self._node.round = step.index
-                updates = await self._run(step, rounds)
+            self._node.round = step.index
+            updates = await self._run(step, rounds)
             step = await asyncio.to_thread(_resume, learning, updates)
         return step
 

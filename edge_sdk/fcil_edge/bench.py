@@ -45,7 +45,7 @@ def measure(
     ]
     data = TrainingSet(features, labels, head.prototypes)
     recipe = Sgd(epochs=10, batch=64, rate=0.1, decay=1e-5, seed=0, pseudo=True)
-    warm = _seconds(lambda: refine(head, features, labels, FLOOR, 4))
+    warm = _seconds(lambda: refine(head, [features], labels, FLOOR, 4))
     paper = _seconds(lambda: sgd.train(head.weights, head.bias, data, recipe))
     return {
         "extractor": f"{info.name}, {info.precision}",

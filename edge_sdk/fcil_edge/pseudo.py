@@ -65,8 +65,8 @@ class TrainingSet:
         self.labels = labels
         if prototypes is None:
             return
-        held = np.unique(labels)
-        lacked = np.setdiff1d(np.arange(len(prototypes)), held)
+        counts = np.bincount(labels, minlength=len(prototypes))
+        held, lacked = np.flatnonzero(counts), np.flatnonzero(counts == 0)
         nearest = held[closest(prototypes[lacked], prototypes[held])]
         self._offsets = np.zeros_like(prototypes)
         self._offsets[lacked] = difference(prototypes[lacked], prototypes[nearest])

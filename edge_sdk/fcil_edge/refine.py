@@ -1,5 +1,6 @@
 """A device's part in a round of `fclpf-warm`: its loss and gradient on real and pseudo features."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -14,21 +15,21 @@ _BATCH_LOGITS = 2**18
 
 
 def refine(
-    head: Head, features: Floats, labels: Ints, floor: int, bits: Bits | None
+    head: Head, pages: Iterable[Floats], labels: Ints, floor: int, bits: Bits | None
 ) -> dict[str, Array]:
-    """The arrays of an update. features [N, D], labels [N] as rows of the head.
+    """The arrays of an update. `pages` are the features [N, D] in slices, and are read twice.
+
+    `labels` [N] are rows of the head, in order.
 
     An image weighs 1 / (its class's images in the fleet). Every feature, real or pseudo, is a
     prototype plus a real image's residual, so logits are sums of two small tables, and no pseudo
     feature is ever built.
     """
     prototypes, classes = head.prototypes, len(head.names)
-    data = TrainingSet(features, labels, prototypes)
-    residuals = features - prototypes[labels]
-    of_prototypes, of_residuals = (
-        prototypes @ head.weights.T + head.bias,
-        residuals @ head.weights.T,
-    )
+    data = TrainingSet(np.empty((len(labels), 0)), labels, prototypes)
+    of_prototypes = prototypes @ head.weights.T
+    of_residuals = np.vstack([page @ head.weights.T for page in pages]) - of_prototypes[labels]
+    of_prototypes += head.bias
     weights = 1 / head.samples[labels[data.sources]]
     weights[len(labels) :] *= PSEUDO_WEIGHT
     by_prototype, by_image = np.zeros_like(of_prototypes), np.zeros_like(of_residuals)
@@ -49,7 +50,12 @@ def refine(
     if bits is None:
         return arrays
     gradient = by_prototype.T @ (prototypes - prototypes.mean(axis=0))
-    gradient += level(by_image, floor).T @ residuals
+    by_image, by_class = level(by_image, floor), np.zeros_like(by_prototype)
+    np.add.at(by_class, labels, by_image)
+    gradient -= by_class.T @ prototypes
+    for page in pages:
+        gradient += by_image[: len(page)].T @ page
+        by_image = by_image[len(page) :]
     return arrays | {
         "weights": Array.of(gradient * head.columns, bits),
         "bias": Array.of(by_prototype.sum(axis=0)),

@@ -1,6 +1,6 @@
 """Answering the aggregator's rounds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -15,8 +15,9 @@ from fcil_proto.head import Head, transform
 from fcil_proto.messages import Plan, Refine, Train, TrainNetwork, Update
 
 _REFINE_VALUES = 1_500_000
-"""A device with more feature values than this trains on a fair sample, which bounds its memory."""
+"""A device with more feature values than this trains on a fair sample, which bounds its time."""
 _SGD_VALUES = 30_000_000
+_PAGE = 64
 
 
 class NetworkTrainer(Protocol):
@@ -44,29 +45,37 @@ def train_head(request: Train, head: Head, state: DeviceState, plan: Plan, floor
     if isinstance(recipe, Refine) != (plan.method == "fclpf-warm"):
         return Update(request.token)
     limit = _REFINE_VALUES if isinstance(recipe, Refine) else _SGD_VALUES
-    features, labels = _shared(state, head, max(limit // head.dim, 4 * floor))
-    if len(labels) < least_images(plan.method, floor):
+    shared = _Shared(state, head, max(limit // head.dim, 4 * floor))
+    if len(shared.labels) < least_images(plan.method, floor):
         return Update(request.token)
     if isinstance(recipe, Refine):
-        return Update(request.token, refine(head, features, labels, floor, recipe.bits))
+        return Update(request.token, refine(head, shared, shared.labels, floor, recipe.bits))
     prototypes = head.prototypes if recipe.pseudo else None
-    data = TrainingSet(features, labels, prototypes, recipe.components)
+    data = TrainingSet(np.vstack(list(shared)), shared.labels, prototypes, recipe.components)
     weights, bias = sgd.train(head.weights, head.bias, data, recipe)
     return Update(request.token, {"weights": Array.of(weights), "bias": Array.of(bias)})
 
 
-def _shared(state: DeviceState, head: Head, limit: int) -> tuple[Floats, np.ndarray]:
-    """The features whose groups the fleet has, sorted by their rows in `head`."""
-    rows = {key: head.rows.get(class_id) for key, class_id in state.class_ids().items()}
-    items = [in_space(item, head.space) for item in state.shared(limit)]
-    usable = [
-        (row, item.vector)
-        for item in items
-        if item.space == head.space and (row := rows.get(item.key)) is not None
-    ]
-    usable.sort(key=lambda pair: pair[0])
-    features = np.array([vector for _, vector in usable], np.float32).reshape(-1, head.dim)
-    return transform(features, head.transform), np.array([row for row, _ in usable], int)
+class _Shared:
+    """The features whose groups the fleet has, sorted by their rows in the head.
+
+    Each pass reads them from disk a page at a time, so a round takes little memory.
+    """
+
+    def __init__(self, state: DeviceState, head: Head, limit: int) -> None:
+        self._state, self._head = state, head
+        rows = {key: head.rows.get(class_id) for key, class_id in state.class_ids().items()}
+        found = state.shared(head.space, limit)
+        places = sorted((row, image) for image, key in found if (row := rows.get(key)) is not None)
+        self.labels = np.array([row for row, _ in places], int)
+        self._images = [image for _, image in places]
+
+    def __iter__(self) -> Iterator[Floats]:
+        for start in range(0, len(self._images), _PAGE):
+            page = self._images[start : start + _PAGE]
+            found = {item.hash: item for item in self._state.features(page)}
+            vectors = [in_space(found[image], self._head.space).vector for image in page]
+            yield transform(np.array(vectors), self._head.transform)
 
 
 def train_network(request: TrainNetwork, trainer: NetworkTrainer) -> Update:

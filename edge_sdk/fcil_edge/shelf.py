@@ -32,7 +32,7 @@ class Shelf:
         if isinstance(source, Extractor):
             extractor = source
         else:
-            extractor = Extractor(source, self._threads, self._provider)
+            extractor = Extractor(source, self._threads, self._provider, frugal=True)
             copy = extractor_path(self._folder, extractor.info.space)
             if not copy.exists() or file_sha256(copy) != extractor.sha256:
                 write_atomically(copy, Path(source).read_bytes())
@@ -51,7 +51,7 @@ class Shelf:
         with self._lock:
             if space not in self._loaded:
                 file = extractor_path(self._folder, space)
-                self._loaded[space] = Extractor(file, self._threads, self._provider)
+                self._loaded[space] = Extractor(file, self._threads, self._provider, frugal=True)
             return self._loaded[space]
 
     def downloaded(self, file: ExtractorFile) -> int:

@@ -119,6 +119,7 @@ class DeviceState:
             # A write-ahead log would keep deleted features. This way they are overwritten.
             db.executescript("PRAGMA journal_mode=TRUNCATE; PRAGMA secure_delete=ON;")
             db.executescript("PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON;")
+            db.execute("PRAGMA cache_size=-1024")
             if is_new:
                 db.executescript("PRAGMA page_size=16384; PRAGMA auto_vacuum=FULL;" + _SCHEMA)
             if stored := _blob(db, "memory"):
@@ -218,9 +219,15 @@ class DeviceState:
             limit,
         )
 
-    def shared(self, limit: int) -> list[Feature]:
-        """Features whose groups the fleet has and whose task is open, or a fair sample of them."""
-        return self._features(_SHARED, (), limit)
+    def shared(self, space: str, limit: int) -> list[tuple[bytes, str]]:
+        """The hash and class of images that the fleet has in an open task, or of a fair sample."""
+        condition = f"{_SHARED} AND ? IN (space, paired_space)"
+        query = f"SELECT hash, class FROM features WHERE {condition} ORDER BY hash LIMIT ?"
+        return self._rows(query, space, limit)
+
+    def features(self, images: Iterable[bytes]) -> list[Feature]:
+        wanted = tuple(images)
+        return self._features(f"hash IN ({','.join('?' * len(wanted))})", wanted, len(wanted))
 
     def count_shared(self) -> int:
         return int(self._rows(f"SELECT count(*) FROM features WHERE {_SHARED}")[0][0])

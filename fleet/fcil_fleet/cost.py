@@ -101,8 +101,10 @@ def estimate(work: Workload, name: str, link: LinkProfile, tasks_per_month: int)
             int(method.has_rounds),
         )
     panel = min(max(least, math.ceil(fraction * volunteers)), volunteers, _SETTINGS.round_devices)
-    turns = rounds * panel / work.devices
     update = weights if method.is_paper else weights + 3 * work.classes - work.features
+    if not method.is_paper:  # On a slow link, the aggregator stops asking sooner.
+        rounds = min(rounds, 1 + int(_SETTINGS.rounds_time / link.seconds(update, weights, 1)))
+    turns = rounds * panel / work.devices
     asks = _up(Poll()) + _up(Pull())
     tells = _down(_NOTICE) + _down(Status(_NOTICE))
     answers = np.mean(groups.any(axis=1)) * (

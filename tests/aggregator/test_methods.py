@@ -91,7 +91,7 @@ def learn(answer):
 def honest(step):
     images, labels = draw(100, 1).reshape(-1, FEATURES), np.repeat(np.arange(CLASSES), 100)
     return {
-        str(n): refine(step.head, images[n::5], labels[n::5], 5, step.recipe(0).bits)
+        str(n): refine(step.head, [images[n::5]], labels[n::5], 5, step.recipe(0).bits)
         for n in range(5)
     }
 

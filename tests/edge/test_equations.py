@@ -83,7 +83,7 @@ def test_the_warm_gradient_agrees_with_autograd_on_built_pseudo_features():
     head = made_up_head(rng, 5, 12)
     features = transform(rng.normal(size=(20, 12)).astype(np.float32), "sqrt-l2")
     labels = np.repeat([1, 3], 10)
-    arrays = refine.refine(head, features, labels, floor=1, bits=32)
+    arrays = refine.refine(head, np.split(features, [7]), labels, floor=1, bits=32)
     data = pseudo.TrainingSet(features, labels, head.prototypes)
     x, y = map(torch.tensor, data.batch(np.arange(len(data))))
     centre = torch.tensor(head.prototypes.mean(axis=0))

@@ -42,12 +42,12 @@ def test_spellings_of_one_name_are_one_class(fcil_fleet):
 
 def test_a_cut_download_resumes_and_is_verified(tmp_path):
     file = tmp_path / "large.onnx"
-    file.write_bytes(tiny_extractor(2048))
+    file.write_bytes(tiny_extractor(8192))
     with Fleet(1, extractor=file) as fleet:
         wire, state = fleet.wires[0], tmp_path / "state"
-        wire.profile = LinkProfile(8000, 8000, 0)
+        wire.profile = LinkProfile(2000, 2000, 0)
         with Device(state, fleet.operator.invite(wire.address)) as device:
-            eventually(lambda: any(f.stat().st_size > 500_000 for f in state.glob("*.part")))
+            eventually(lambda: any(f.stat().st_size > 250_000 for f in state.glob("*.part")))
             fleet.cut(0)
             wire.profile = None
             fleet.restore(0)

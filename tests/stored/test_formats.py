@@ -12,7 +12,9 @@ from fcil_fleet.host import Host
 from fcil_fleet.tiny import tiny_images
 
 
-@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=str)
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=lambda path: path.name
+)
 def test_a_stored_fleet_goes_on(archive, tmp_path):
     """Its device has shared cats and dogs, and holds ten owls and two eels."""
     with tarfile.open(archive) as opened:

@@ -1,6 +1,5 @@
 """What a method is given and what it returns. A method has no socket, store or clock."""
 
-import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -53,13 +52,15 @@ class Job:
     is_first: bool
     has_data: bool
     """False if only an operator's edit calls for a new head."""
+    is_late: Callable[[], bool] = bool
+    """Whether the task's rounds have had their time."""
 
 
 @dataclass(frozen=True)
 class Round:
     """Asks `fraction` of the devices, but at least `least`; or the `same` ones as last time.
 
-    `recipe` takes a seed. Once the task is `within` seconds old, the round is skipped.
+    `recipe` takes a seed.
     """
 
     head: Head
@@ -68,7 +69,6 @@ class Round:
     fraction: float
     least: int = 1
     same: bool = False
-    within: float = math.inf
 
 
 @dataclass(frozen=True)

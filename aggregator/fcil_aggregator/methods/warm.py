@@ -90,10 +90,10 @@ def learn(job: Job, *, rounds: bool) -> Learning:
     losses: dict[str, float] = {}
     for index in range(most + 1 if rounds and job.has_data else 0):
         # The last round only scores. Devices keep the head that they scored, so it is free.
-        recipe = Refine(head_bits(*known.means.shape) if index < most else None)
-        within = math.inf if index <= 1 else settings.rounds_time
+        is_last = index == most or (index > 0 and job.is_late())
+        recipe = Refine(None if is_last else head_bits(*known.means.shape))
         updates = yield Round(
-            trial.head, partial(_always, recipe), index, fraction, LEAST_DEVICES, index > 0, within
+            trial.head, partial(_always, recipe), index, fraction, LEAST_DEVICES, index > 0
         )
         if not updates:
             break
