@@ -24,6 +24,7 @@ EXTRACTORS = {
     "wide128": {},
     "last128": {"features": "last"},
     "wide64": {"size": 64},
+    "dinov2140": {"weights": "timm/vit_small_patch14_dinov2.lvd142m", "size": 140},
     "dinov2": {"weights": "timm/vit_small_patch14_dinov2.lvd142m", "size": 112},
 }
 SEEDS = (0, 1, 2)
@@ -129,7 +130,8 @@ def fleets(lab, out):
 
 
 def dinov2(lab, out):
-    lab.row("DINOv2-small", SEEDS, "dinov2")
+    lab.row("DINOv2-small, 112 px", SEEDS, "dinov2")
+    lab.row("DINOv2-small, 140 px", SEEDS, "dinov2140")
 
 
 def upgrade(lab, out):

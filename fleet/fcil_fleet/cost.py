@@ -114,17 +114,12 @@ def estimate(work: Workload, name: str, link: LinkProfile, tasks_per_month: int)
     down = (turns + 1) * weights + news + tells + float(answers)
     # The slowest of this many devices, on average over fleets.
     slowest = float(np.quantile(uploads, 1 - 0.57 / (work.devices + 0.14)))
-    seconds = task_seconds(
-        link,
-        [Phase(slowest, 0, 2)],
-        [Phase(update, weights, 1)],
-        rounds if panel else 0,
-        [
-            Phase(
-                asks, weights * (1 + scoring * bool(panel)) + news * (1 + bool(turns)), 2 + scoring
-            )
-        ],
-    )
+    # A device that has scored the head need not fetch it.
+    scored = scoring * bool(panel)
+    pulled = not scored or panel < work.devices
+    ending = Phase(asks, (scored + pulled) * weights + (bool(turns) + pulled) * news, 2 + scored)
+    sharing, a_round = Phase(slowest, 0, 2), Phase(update, weights, 1)
+    seconds = task_seconds(link, [sharing], [a_round], rounds if panel else 0, [ending])
     total = up + down
     return Cost(up, down, total, total * tasks_per_month, seconds, seconds * tasks_per_month)
 
