@@ -25,6 +25,7 @@ class Rounds:
         self._node, self._since, self._deadline, self._rng = node, since, deadline, rng
         self._silent: set[str] = set()
         self._last: list[Volunteer] = []
+        self._offered: tuple[int, list[Volunteer]] = -1, []
 
     async def run(
         self,
@@ -40,9 +41,7 @@ class Rounds:
         again. The result is empty only if no device is left to ask.
         """
         while True:
-            offered = self._last
-            if not same:
-                offered = await self._node.store.read(cluster.volunteers, self._since)
+            offered = self._last if same else await self._volunteers()
             pool = [volunteer for volunteer in offered if volunteer.device not in self._silent]
             if not pool:
                 return {}
@@ -66,6 +65,16 @@ class Rounds:
             self._node.updates += len(updates)
             if updates:
                 return updates
+
+    async def _volunteers(self) -> list[Volunteer]:
+        """Read again only if the store has changed, since quick rounds would feel it."""
+        node = self._node
+        revision, offered = self._offered
+        if revision != node.view.row.revision:
+            revision = node.view.row.revision
+            offered = await node.store.read(cluster.volunteers, self._since)
+            self._offered = revision, offered
+        return offered
 
     async def _ask(
         self, volunteer: Volunteer, request: Train | TrainNetwork, head: Head | None

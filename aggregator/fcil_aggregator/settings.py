@@ -57,7 +57,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
 
     heartbeat: Annotated[float, Meta(gt=0, le=3600)] = 30.0
     max_classes: Annotated[int, Meta(ge=1, le=limits.CLASSES)] = 2000
-    max_strangers: _Positive = 256
+    max_strangers: _Positive = 1024
     max_transfers: _Positive = 128
     request_rate: Annotated[float, Meta(gt=0)] = 50.0
 

@@ -1,5 +1,6 @@
 """The ledger's statistics, kept up to date by reading only the classes that have changed."""
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +40,7 @@ class Summary:
 
 def summarise(means: Floats, sizes: Floats, devices: list[str], *, defend: bool) -> Summary:
     """means [G, D] and sizes [G], with the device that sent each. Their order does not matter."""
-    order = np.argsort((means * np.cos(np.arange(means.shape[1], dtype="f4"))).sum(1) * 1e4 % 1)
+    order = np.lexsort([sizes, [zlib.crc32(row) for row in means]])
     means, sizes = means[order], sizes[order]
     owners = defence.numbered([devices[row] for row in order])
     if defend:

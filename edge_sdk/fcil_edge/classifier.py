@@ -87,7 +87,7 @@ class Classifier:
             local = (nearest - distances[fleet:]) * (_SHARPNESS / unit)
             logits = np.concatenate([logits, local + (logits.max() if fleet else 0)])
         scores = softmax(logits)
-        order = np.argsort(-logits, kind="stable")[:top].tolist()
+        order = (-logits).argsort()[:top].tolist()
         ranked = [(self.names[row], float(scores[row])) for row in order]
         return Prediction(*ranked[0], self._novelty(x, logits[:fleet], order[0]), ranked)
 
@@ -102,7 +102,9 @@ class Classifier:
         """
         signs = []
         if row < self._fleet > 1:
-            signs.append((1 - float((logits[row] - logits.mean()) / self._margins[row]), 0.35))
+            signs.append(
+                (1 - float((logits[row] - logits.sum() / len(logits)) / self._margins[row]), 0.35)
+            )
         if self._spread:
             expected = self._spread * (1 + 1 / float(self._counts[row]))
             excess = math.log(max(float(self._distances(x, row)), 1e-9) / expected)

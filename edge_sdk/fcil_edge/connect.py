@@ -20,7 +20,7 @@ HANDSHAKE_SECONDS = 60.0
 _TCP_SECONDS = 15.0
 
 
-def backoff(failures: int, longest: float = 60.0) -> float:
+def backoff(failures: int, longest: float = 30.0) -> float:
     """Seconds until the next try. Each wait is random, so a fleet never returns in step."""
     return random.SystemRandom().uniform(0.5, 1) * min(longest, 0.1 * 2.0 ** min(failures, 20))
 

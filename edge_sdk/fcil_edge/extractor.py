@@ -31,11 +31,17 @@ class Extractor:
     """An extractor file, loaded and checked against its probe. Threads may share one.
 
     `source` is the file's path or content. A call keeps up to `threads` threads busy; with the
-    default of one, all the work happens on the calling thread.
+    default of one, all the work happens on the calling thread. `frugal` gives up a few percent of
+    a CPU's speed for smaller batches, which take less memory.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str] | bytes, threads: int = 1, provider: Provider = "cpu"
+        self,
+        source: str | os.PathLike[str] | bytes,
+        threads: int = 1,
+        provider: Provider = "cpu",
+        *,
+        frugal: bool = False,
     ) -> None:
         if not isinstance(threads, int) or threads < 1:
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}.")
@@ -51,7 +57,8 @@ class Extractor:
                 "The CUDA provider has no int8 convolutions, so this file would run slowly. "
                 "Export the same network with --precision fp16: it can serve the same fleet."
             )
-        fitting = max(1, _BATCH_PIXELS[provider] // self.info.size**2)
+        pixels = _BATCH_PIXELS[provider] // (8 if frugal and provider == "cpu" else 1)
+        fitting = max(1, pixels // self.info.size**2)
         self._batch_size = fitting if self.info.batchable else 1
         self._session = Session(model, provider)
         self._check_probe()

@@ -8,7 +8,6 @@ import numpy as np
 from fcil_edge import sgd
 from fcil_edge.pseudo import TrainingSet
 from fcil_edge.refine import refine
-from fcil_edge.sharing import in_space
 from fcil_edge.state import DeviceState
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.head import Head, transform
@@ -17,7 +16,7 @@ from fcil_proto.messages import Plan, Refine, Train, TrainNetwork, Update
 _REFINE_VALUES = 1_500_000
 """A device with more feature values than this trains on a fair sample, which bounds its time."""
 _SGD_VALUES = 30_000_000
-_PAGE = 64
+_PAGE = 128
 
 
 class NetworkTrainer(Protocol):
@@ -73,9 +72,7 @@ class _Shared:
     def __iter__(self) -> Iterator[Floats]:
         for start in range(0, len(self._images), _PAGE):
             page = self._images[start : start + _PAGE]
-            found = {item.hash: item for item in self._state.features(page)}
-            vectors = [in_space(found[image], self._head.space).vector for image in page]
-            yield transform(np.array(vectors), self._head.transform)
+            yield transform(self._state.vectors(page, self._head.space), self._head.transform)
 
 
 def train_network(request: TrainNetwork, trainer: NetworkTrainer) -> Update:

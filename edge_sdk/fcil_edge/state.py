@@ -116,8 +116,9 @@ class DeviceState:
     def _open(self) -> Memory:
         with self._transaction() as db:
             is_new = _check_format(db, self.folder) == 0
-            # A write-ahead log would keep deleted features. This way they are overwritten.
-            db.executescript("PRAGMA journal_mode=TRUNCATE; PRAGMA secure_delete=ON;")
+            # A write-ahead log would keep deleted features. This way they are overwritten within
+            # a page, and free pages are cut off the file.
+            db.executescript("PRAGMA journal_mode=TRUNCATE; PRAGMA secure_delete=FAST;")
             db.executescript("PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON;")
             db.execute("PRAGMA cache_size=-1024")
             if is_new:
@@ -213,11 +214,17 @@ class DeviceState:
 
     def unshared(self, pile: Pile, limit: int, after: bytes = b"") -> list[Feature]:
         """A pile's features in hash order, so neighbouring video frames are in different groups."""
-        return self._features(
-            "contribution IS NULL AND space=? AND class=? AND paired_space IS ? AND hash>?",
-            (pile.space, pile.key, pile.paired_space, after),
-            limit,
+        rows = self._rows(
+            "SELECT hash, name, vector, paired FROM features CROSS JOIN vectors USING (id) WHERE "
+            "contribution IS NULL AND space=? AND class=? AND paired_space IS ? AND hash>? "
+            "ORDER BY hash LIMIT ?",
+            *(pile.space, pile.key, pile.paired_space, after, limit),
         )
+        other = pile.paired_space
+        return [
+            Feature(image, pile.key, name, pile.space, _floats(vector), other, two and _floats(two))
+            for image, name, vector, two in rows
+        ]
 
     def shared(self, space: str, limit: int) -> list[tuple[bytes, str]]:
         """The hash and class of images that the fleet has in an open task, or of a fair sample."""
@@ -225,26 +232,17 @@ class DeviceState:
         query = f"SELECT hash, class FROM features WHERE {condition} ORDER BY hash LIMIT ?"
         return self._rows(query, space, limit)
 
-    def features(self, images: Iterable[bytes]) -> list[Feature]:
-        wanted = tuple(images)
-        return self._features(f"hash IN ({','.join('?' * len(wanted))})", wanted, len(wanted))
+    def vectors(self, images: Sequence[bytes], space: str) -> Floats:
+        """[N, D]: the images' raw features in `space`, in order."""
+        query = (
+            "SELECT hash, CASE space WHEN ? THEN vector ELSE paired END "
+            f"FROM features JOIN vectors USING (id) WHERE hash IN ({','.join('?' * len(images))})"
+        )
+        found = dict(self._rows(query, space, *images))
+        return _floats(b"".join(found[image] for image in images)).reshape(len(images), -1)
 
     def count_shared(self) -> int:
         return int(self._rows(f"SELECT count(*) FROM features WHERE {_SHARED}")[0][0])
-
-    def _features(self, condition: str, arguments: tuple[object, ...], limit: int) -> list[Feature]:
-        # The inner query sorts hashes alone, with no vectors.
-        rows = self._rows(
-            "SELECT hash, class, name, space, vector, paired_space, paired FROM "
-            f"(SELECT * FROM features WHERE {condition} ORDER BY hash LIMIT ?) "
-            "CROSS JOIN vectors USING (id)",
-            *arguments,
-            limit,
-        )
-        return [
-            Feature(image, key, name, space, _floats(vector), other, paired and _floats(paired))
-            for image, key, name, space, vector, other, paired in sorted(rows)
-        ]
 
     def drop_features(self, before_task: int) -> None:
         with self._transaction() as db:

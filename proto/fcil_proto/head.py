@@ -18,8 +18,9 @@ def transform(features: Floats, kind: Transform) -> Floats:
     """The method's feature transform, on [..., D]. Signs are kept, so any features will do."""
     if kind == "none":
         return features
-    roots = np.copysign(np.sqrt(np.abs(features)), features)
-    unit: Floats = roots / np.maximum(np.linalg.norm(roots, axis=-1, keepdims=True), 1e-12)
+    unit: Floats = np.abs(features)
+    unit /= np.maximum(unit.sum(axis=-1, keepdims=True), 1e-24)
+    np.copysign(np.sqrt(unit, out=unit), features, out=unit)
     return unit
 
 

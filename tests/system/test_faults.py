@@ -144,7 +144,7 @@ def test_reconnecting_leaks_no_memory_or_descriptors(fcil_fleet, request):
                 time.sleep(0.001)
         eventually(lambda: fcil_fleet.status().online == 0)
         gc.collect()
-        return psutil.Process().num_fds(), len(gc.get_objects())
+        return psutil.Process().num_fds(), len(gc.get_objects()), psutil.Process().memory_info().rss
 
     times = request.config.getoption("reconnects")
     before, after = reconnect(30), reconnect(times)
@@ -152,3 +152,4 @@ def test_reconnecting_leaks_no_memory_or_descriptors(fcil_fleet, request):
     # A pool may open another connection to the store, but nothing may grow with each link.
     assert after[0] <= before[0] + 8
     assert after[1] < before[1] + min(times, 1000)
+    assert after[2] < before[2] + 20 * 2**20

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import lu_factor, lu_solve
 
 from fcil_aggregator.methods.base import Statistics
 from fcil_proto.arrays import Floats, Ints
@@ -86,11 +87,18 @@ def unit_spread(known: Statistics) -> float:
     return max(float(np.median(spreads)), 1e-4)
 
 
+def divide(rows: Floats, matrix: Floats) -> Floats:
+    """rows @ inverse(matrix), for a symmetric matrix. NumPy would do this in float64."""
+    factors = lu_factor(matrix.T, check_finite=False)
+    quotient: Floats = lu_solve(factors, rows.T, check_finite=False).T
+    return quotient
+
+
 def solve(known: Statistics, spread: Covariance) -> Linear:
     """Every class is equally likely beforehand, however many images it has."""
     centre = np.median(known.means, axis=0)
     offsets = known.means - centre
-    weights = np.linalg.solve(spread.shrunk(max(spread.shrinkage, 0.005)), offsets.T).T
+    weights = divide(offsets, spread.shrunk(max(spread.shrinkage, 0.005)))
     return Linear(np.column_stack([weights, -np.vecdot(weights, offsets) / 2]), centre)
 
 

@@ -23,7 +23,9 @@ def average(updates: Collection[Update]) -> dict[str, Floats]:
     for update in rest:
         for name, total in sums.items():
             total += update.arrays[name].values()
-    return {name: total / np.float32(len(updates)) for name, total in sums.items()}
+    for total in sums.values():
+        total /= len(updates)
+    return sums
 
 
 def rate(index: int, rounds: int) -> float:

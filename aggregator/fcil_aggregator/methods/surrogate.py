@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from fcil_aggregator.methods.base import Statistics
-from fcil_aggregator.methods.discriminant import Covariance, Linear
+from fcil_aggregator.methods.discriminant import Covariance, Linear, divide
 from fcil_proto.arrays import Floats
 from fcil_proto.head import softmax
 
@@ -45,7 +45,7 @@ class Surrogate:
         self._prototypes = np.column_stack([offsets, np.ones(classes, np.float32)])
         total = spread.shrunk(max(spread.shrinkage, _PRECONDITIONER_SHRINKAGE))
         total += offsets.T @ offsets / np.float32(classes)
-        self._inverse = np.linalg.inv(total)
+        self._inverse = divide(np.eye(features, dtype=np.float32), total)
         self.start_logits = self.logits(start.rows)
         self.reach = float(np.sqrt(np.vdot(start.weights @ total, start.weights)))
         """The length of the discriminant, in the units of `length`."""

@@ -13,6 +13,13 @@ SILENT_SECONDS = 15.0
 """A process that has not reported for this long is taken to be gone."""
 COORDINATOR = "coordinator"
 """Mail to this node is for whichever process holds the lease."""
+_ONLINE = (
+    sa.select(devices.c.id, devices.c.node)
+    .where(devices.c.node != "")
+    .order_by(devices.c.name, devices.c.seq)
+)
+_TRAINERS = _ONLINE.where(devices.c.trainer)
+_WILLING = _ONLINE.where(devices.c.ready >= sa.bindparam("since"), devices.c.willing)
 
 
 class Report(msgspec.Struct):
@@ -91,12 +98,8 @@ def presence(db: sa.Connection, task: int) -> tuple[int, int]:
 
 def volunteers(db: sa.Connection, since: int | None) -> list[Volunteer]:
     """Online devices with features from task `since` on or, with None, with a network trainer."""
-    query = sa.select(devices.c.id, devices.c.node).where(devices.c.node != "")
-    if since is None:
-        query = query.where(devices.c.trainer)
-    else:
-        query = query.where(devices.c.ready >= since, devices.c.willing)
-    return [Volunteer(*row) for row in db.execute(query.order_by(devices.c.name, devices.c.seq))]
+    rows = db.execute(_TRAINERS) if since is None else db.execute(_WILLING, {"since": since})
+    return [Volunteer(*row) for row in rows.all()]
 
 
 def post(db: sa.Connection, node: str, device: str, request: bytes) -> int:
