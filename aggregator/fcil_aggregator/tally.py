@@ -40,7 +40,7 @@ class Summary:
 
 def summarise(means: Floats, sizes: Floats, devices: list[str], *, defend: bool) -> Summary:
     """means [G, D] and sizes [G], with the device that sent each. Their order does not matter."""
-    order = np.lexsort([sizes, [zlib.crc32(row) for row in means]])
+    order = np.lexsort([sizes, np.array([zlib.crc32(row) for row in means])])
     means, sizes = means[order], sizes[order]
     owners = defence.numbered([devices[row] for row in order])
     if defend:

@@ -129,10 +129,11 @@ def _save(db: sa.Connection, source: str, target: str, fitted: tuple[Map, Map]) 
 def _pairs(db: sa.Connection, source: str, target: str, before: int) -> _Pairs | None:
     names = ledger.class_names(db)
     found = [
-        (names[entry.class_id], entry, *(entry.groups.means, paired)[::order])
-        for first, second, order in ((source, target, 1), (target, source, -1))
+        (name, entry, means, paired) if first == source else (name, entry, paired, means)
+        for first, second in ((source, target), (target, source))
         for entry in ledger.paired_entries(db, second, before)
         if entry.space == first and (paired := entry.groups.paired)
+        for name, means in [(names[entry.class_id], entry.groups.means)]
     ]
     if not found:
         return None

@@ -50,12 +50,12 @@ def refine(
     if bits is None:
         return arrays
     gradient = by_prototype.T @ (prototypes - prototypes.mean(axis=0))
-    by_image, by_class = level(by_image, floor), np.zeros_like(by_prototype)
-    np.add.at(by_class, labels, by_image)
+    levelled, by_class = level(by_image, floor), np.zeros_like(by_prototype)
+    np.add.at(by_class, labels, levelled)
     gradient -= by_class.T @ prototypes
     for page in pages:
-        gradient += by_image[: len(page)].T @ page
-        by_image = by_image[len(page) :]
+        gradient += levelled[: len(page)].T @ page
+        levelled = levelled[len(page) :]
     return arrays | {
         "weights": Array.of(gradient * head.columns, bits),
         "bias": Array.of(by_prototype.sum(axis=0)),
