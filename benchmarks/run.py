@@ -77,7 +77,13 @@ def scale(lab, arguments):
 
 
 def growth(lab, arguments):
-    for classes, tasks, devices in (10, 10, 30), (10, 100, 30), (10, 10, 300), (1000, 1, 30):
+    for classes, tasks, devices in (
+        (10, 10, 30),
+        (10, 100, 30),
+        (10, 10, 300),
+        (1000, 1, 30),
+        (10_000, 1, 30),
+    ):
         options = "--classes", classes, "--tasks", tasks, "--devices", devices
         row(*options, load(*options, "--restart"))
 

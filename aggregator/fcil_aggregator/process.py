@@ -31,7 +31,7 @@ async def _serve(state: Path, settings: Settings, prototypes: Path | None) -> No
     async with serving(state, settings, prototypes) as aggregator:
         # With thousands of links a full collection takes long, so it is made rare.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        gc.set_threshold(10_000, 3, 100)
         print(_next_steps(aggregator, state), flush=True)
         await stop.wait()
     log.info("Stopped.")

@@ -95,11 +95,8 @@ def estimate(work: Workload, name: str, link: LinkProfile, tasks_per_month: int)
     else:
         freedom = (groups.mean() * work.devices - 1) * work.classes
         rounds, fraction = warm.effort(work.new_classes / work.classes, freedom, work.features)
-        rounds, least, scoring = (
-            rounds * method.has_rounds,
-            warm.LEAST_DEVICES,
-            int(method.has_rounds),
-        )
+        scoring = int(method.has_rounds and 2 <= work.classes <= warm.MOST_CLASSES)
+        rounds, least = rounds * scoring, warm.LEAST_DEVICES
     panel = min(max(least, math.ceil(fraction * volunteers)), volunteers, _SETTINGS.round_devices)
     update = weights if method.is_paper else weights + 3 * work.classes - work.features
     if not method.is_paper:  # On a slow link, the aggregator stops asking sooner.

@@ -59,7 +59,7 @@ def run_load(load: Load) -> dict[str, Any]:
             f"A fleet has up to {limits.CLASSES} classes of {limits.FEATURES} features."
         )
     shrink_tls_buffers()
-    gc.set_threshold(50_000, 50, 100)
+    gc.set_threshold(10_000, 1, 10**6)  # A long collection here would pass for a slow health check.
     settings: dict[str, Any] = {"tls": load.tls, "database": load.database, "manual_tasks": True}
     settings["max_classes"] = limits.CLASSES
     if load.rounds:

@@ -53,9 +53,10 @@ class Linear:
 
     def margin(self, prototypes: Floats) -> float:
         """How far a typical prototype scores its own class above a typical other."""
-        logits = self.logits(prototypes)
-        rivals = np.sort(logits, axis=1)[:, (len(logits) - 1) // 2]
-        return max(float(np.median(logits.diagonal() - rivals)), 1e-6)
+        rows = np.arange(0, len(prototypes), -(-len(prototypes) // _HELD_OUT))
+        logits = self.logits(prototypes[rows])
+        rivals = np.sort(logits, axis=1)[:, (len(prototypes) - 1) // 2]
+        return max(float(np.median(logits[np.arange(len(rows)), rows] - rivals)), 1e-6)
 
 
 def covariance(known: Statistics, *, unit: bool) -> Covariance:

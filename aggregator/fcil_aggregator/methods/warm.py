@@ -25,6 +25,8 @@ _EFFORT = 3.0
 """The share of devices in a round is this many times the task's share of all images."""
 _SMALL_DATA_ROUNDS = 4
 LEAST_DEVICES = 5
+MOST_CLASSES = 1024
+"""Past this, training would grow with the square of the classes, so the discriminant stands."""
 _HEAD_START = 0.55
 """Of a typical margin, for a class that is wholly in doubt among classes that are not."""
 _LEAST_GAIN = 0.003
@@ -58,7 +60,7 @@ def effort(fresh_share: float, freedom: float, features: int) -> tuple[int, floa
 def learn(job: Job, *, rounds: bool) -> Learning:
     known, settings = job.statistics, job.settings
     spread, calibrated, packer = _discriminant(job, 8 if rounds else 4)
-    if len(known.ids) < 2 or not settings.training:
+    if not 2 <= len(known.ids) <= MOST_CLASSES or not settings.training:
         return Outcome(_levelled(_pack(packer, calibrated, spread), job, calibrated))
     # With little data, training starts less sure of itself, or it would find nothing to learn.
     start = replace(calibrated, rows=calibrated.rows * np.float32(max(1 - spread.shrinkage, 0.7)))
