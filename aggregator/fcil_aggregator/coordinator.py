@@ -15,7 +15,6 @@ from fcil_aggregator.rounds import Rounds
 from fcil_aggregator.schedule import Schedule
 from fcil_aggregator.store import cluster, fleet, heads, ledger
 from fcil_aggregator.tally import Tally
-from fcil_aggregator.view import View
 from fcil_proto.messages import Train
 
 _RETRY_SECONDS = 1.0
@@ -30,9 +29,11 @@ class Coordinator:
         self._counted: tuple[int, tuple[int, int, int]] = (-1, (0, 0, 0))
         self._stalled = False
 
-    async def step(self, view: View) -> None:
+    async def step(self) -> None:
         """Do what is due. Contributions keep arriving, into the next task, during a build."""
-        node, row = self._node, view.row
+        # A view from before the last build ended would call for the same head again.
+        node, view = self._node, self._node.view
+        row = view.row
         if self._building and not self._building.done():
             return
         published = view.published

@@ -184,7 +184,7 @@ class Aggregator:
         await self._report(view)
         self.monitor.alive()
         if self._coordinator:
-            await self._coordinator.step(view)
+            await self._coordinator.step()
         self._mail = {letter: task for letter, task in self._mail.items() if not task.done()}
         deadline = node.settings.round_deadline or METHODS[view.row.method].deadline
         for letter in await node.store.read(cluster.unanswered, node.id):

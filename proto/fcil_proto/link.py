@@ -55,6 +55,7 @@ class Link:
         self._beating: asyncio.Task[None] | None = None
         self._settled = 0
         """The bytes that had come down at the last whole message or beat."""
+        self._was_partway = False
 
     async def send(self, message: Message) -> None:
         data = encode(message)
@@ -91,7 +92,7 @@ class Link:
             elif parts:
                 raise ProtocolError("A message arrived among the parts of another.")
             self._count(message, not self.socket.on_device, sizes)
-            self._settled = self.socket.bytes.down
+            self._settled, self._was_partway = self.socket.bytes.down, False
             return message
 
     def beat(self, interval: float) -> None:
@@ -100,8 +101,10 @@ class Link:
         Any byte is a sign of life, so a slow transfer never looks like a dead link.
         """
         clock, down = time.monotonic(), self.socket.bytes.down
-        receiving = self.socket.on_device and down - self._settled > 4 * PROGRESS_BYTES
-        self._settled = down
+        has_grown = self.socket.on_device and down - self._settled > 4 * PROGRESS_BYTES
+        # A message that merely arrived just before this beat is no long transfer.
+        receiving = has_grown and self._was_partway
+        self._settled, self._was_partway = down, has_grown or self._was_partway
         if clock - self.socket.last_received > MISSED_BEATS * interval:
             self.abort()
         elif (receiving or clock - self.socket.last_sent > interval) and (
