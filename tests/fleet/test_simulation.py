@@ -31,11 +31,22 @@ def base(tiny_file):
     return Experiment(dataset=noisy_dataset(), scenario=scenario, extractor=tiny_file, devices=4)
 
 
+def assert_same(one, other):
+    """What was learned repeats exactly. Socket bytes may hold a heartbeat more or less."""
+    for field in "average_accuracy", "average_forgetting", "calibration_error", "unknown_auroc":
+        assert getattr(one, field) == getattr(other, field), field
+    assert one.confusion == other.confusion
+    for task, twin in zip(one.tasks, other.tasks, strict=True):
+        assert (task.by_task, task.rounds) == (twin.by_task, twin.rounds)
+        assert task.bytes == pytest.approx(twin.bytes, rel=0.05)
+
+
 @pytest.mark.parametrize("options", [{}, {"method": "fedprox", "settings": {"rounds": 3}}])
 def test_the_same_seed_gives_the_same_result(base, options):
     experiment = replace(base, **options)
     first = simulate(experiment)
-    assert simulate(experiment) == first != simulate(replace(experiment, seed=1))
+    assert_same(simulate(experiment), first)
+    assert simulate(replace(experiment, seed=1)).calibration_error != first.calibration_error
     assert [task.classes for task in first.tasks] == [6, 9, 12]
 
 
@@ -45,7 +56,7 @@ def test_ray_gives_the_same_result(base, tmp_path, monkeypatch):
     local = simulate(base)
     monkeypatch.setenv("FCIL_CACHE", str(tmp_path / "another cache"))
     with engine("local") as ray:
-        assert simulate(base, ray) == local
+        assert_same(simulate(base, ray), local)
 
 
 def test_devices_that_drop_out_bring_their_images_later(base):
