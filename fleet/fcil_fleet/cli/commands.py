@@ -144,14 +144,3 @@ def cost(arguments: Namespace) -> None:
     print(
         f"A device that stays connected adds {size(idle_bytes_per_month())} a month in heartbeats."
     )
-
-
-def load(arguments: Namespace) -> None:
-    from fcil_fleet.capacity.load import Load, run_load
-
-    options = {key: getattr(arguments, key) for key in Load.__struct_fields__ if key != "tls"}
-    figures = run_load(Load(**options, tls=not arguments.no_tls))
-    if arguments.json:
-        print(msgspec.json.encode(figures).decode())
-    else:
-        print_table(["Measure", "Value"], [(k.replace("_", " "), v) for k, v in figures.items()])

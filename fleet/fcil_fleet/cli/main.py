@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from fcil_fleet.cli import demo, evaluate, train
+from fcil_fleet.cli import demo, evaluate, load, train
 from fcil_learning.methods.registry import METHOD_HELP, METHOD_NAMES, method_named
 from fcil_proto.commands.running import positive, run
 from fcil_proto.errors import InputError
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("simulate", _simulate, "run real devices against a real aggregator, and score them"),
         ("evaluate", evaluate.add_arguments, "score a fleet's kept heads on test images"),
         ("cost", _cost, "work out bytes and time, with no data"),
-        ("load", _load, "put an aggregator under many light devices"),
+        ("load", load.add_arguments, "put an aggregator under many light devices"),
         ("train", _train, "train an extractor across a fleet, then learn the later tasks"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
@@ -114,19 +114,6 @@ def _cost(parser: argparse.ArgumentParser) -> None:
     )
     add("--link", default="lte-m", metavar="PROFILE", help=f"{_LINK_HELP} (default: lte-m)")
     add("--tasks-per-month", type=positive, default=30, metavar="N", help="(default: 30)")
-    add("--json", action="store_true", help="print JSON")
-
-
-def _load(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--devices", type=positive, required=True, metavar="N")
-    add("--classes", type=positive, default=100, metavar="N", help="in each task (default: 100)")
-    add("--features", type=positive, default=512, metavar="N", help="(default: 512)")
-    add("--tasks", type=positive, default=1, metavar="N", help="(default: 1)")
-    add("--rounds", type=positive, metavar="N", help="of fedavg, with every device in each")
-    add("--no-tls", action="store_true")
-    add("--restart", action="store_true", help="then kill the aggregator, and time the return")
-    add("--database", metavar="URL", help="an empty PostgreSQL database to use")
     add("--json", action="store_true", help="print JSON")
 
 
