@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in "FCIL_JOIN", "FCIL_DATABASE":
+    for name in "FCIL_JOIN", "FCIL_DATABASE", "FCIL_HELPER", "FCIL_PAIRING":
         monkeypatch.delenv(name, raising=False)
 
 

@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _access(commands)
     _repair(commands)
     _learning(commands)
+    _helper(commands)
     run(parser, "server", argv)
 
 
@@ -65,6 +66,9 @@ def _serving(commands: Any) -> None:
     )
     add("--database", metavar="URL", help="postgresql://…; or set FCIL_DATABASE")
     add("--prototypes", type=Path, metavar="FILE", help="start from fcil-backbone's classes")
+    add("--helper", metavar="CODE", help="start a masked fleet; or set FCIL_PAIRING")
+    add("--epsilon", type=float, metavar="E", help="with --helper: add differential privacy")
+    add("--public", metavar="FOLDER", help="with --epsilon: public images, or their features' .npy")
     add("--verbose", action="store_true", help="log every device that connects")
     add = _command(commands, "page", "print a link to the live status page")
     add("--expires", type=_duration, default="1d", metavar="TIME", help="(default: 1d)")
@@ -73,6 +77,29 @@ def _serving(commands: Any) -> None:
     add = _command(commands, "restore", "make a new state folder from a backup")
     add("backup", type=Path, metavar="FILE")
     add("--database", metavar="URL", help="restore into PostgreSQL; or set FCIL_DATABASE")
+
+
+def _helper(commands: Any) -> None:
+    summary = "serve as the second server of masked sums, or give out its codes"
+    parser = commands.add_parser("helper", help=summary, description=summary)
+    parser.set_defaults(handler="helper.serve")
+    add = parser.add_argument
+    add("--state", type=Path, metavar="DIR", help="the helper's own folder")
+    add("--listen", default="127.0.0.1:8766", metavar="HOST:PORT", help="(default: %(default)s)")
+    add("--batch-views", type=positive, metavar="N", help="least views in a batch (default: 10)")
+    add("--batch-devices", type=positive, metavar="N", help="least devices in one (default: 3)")
+    actions = parser.add_subparsers(metavar="[ACTION]")
+    add = _command(actions, "pair", "print the code for `serve --helper`", "helper.pair")
+    add("--address", metavar="HOST:PORT", help="where the aggregator reaches the helper")
+    add = _command(actions, "invite", "print a code for one device", "helper.invite")
+    add("--name", default="", help="what `helper devices` calls it")
+    add("--count", type=positive, default=1, metavar="N", help="codes, a line each (default: 1)")
+    _command(actions, "devices", "list the codes given out", "helper.devices")(
+        "--json", action="store_true"
+    )
+    _command(actions, "revoke", "void a device's code", "helper.revoke")(
+        "device", metavar="DEVICE", help="a name, or an id's start"
+    )
 
 
 def _showing(commands: Any) -> None:

@@ -13,13 +13,13 @@ from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Options
 from fcil_proto import limits
 from fcil_proto.errors import InputError
-from fcil_proto.messages import Transform
+from fcil_proto.messages import Epsilon, GroupViews, Transform
 from fcil_proto.vectors import vector_space_id
 
 _Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=limits.MAGNITUDE)]
 _Share: TypeAlias = Annotated[float, Meta(gt=0, le=1)]
 _Positive: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
-_PATHS = ("extractor", "tls_cert", "tls_key", "tls_ca")
+_PATHS = ("extractor", "tls_cert", "tls_key", "tls_ca", "public")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -37,6 +37,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_ca: str | None = None
+
+    helper: str | None = None
+    epsilon: Epsilon | None = None
+    public: str | None = None
+    batch_views: GroupViews | None = None
 
     method: str | None = None
     transform: Transform | None = None

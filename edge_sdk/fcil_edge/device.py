@@ -15,6 +15,7 @@ from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.sync import greeting
 from fcil_edge.sync.budget import Account, Budget
+from fcil_edge.sync.consent import Consent, use_helper
 from fcil_edge.sync.events import Goal
 from fcil_edge.sync.rounds import NetworkTrainer, Rounds
 from fcil_edge.sync.session import Preferences
@@ -34,6 +35,7 @@ from fcil_proto.meter import Meter, Traffic
 from fcil_proto.vectors import vector_space_id
 
 JOIN_VARIABLE = "FCIL_JOIN"
+HELPER_VARIABLE = "FCIL_HELPER"
 FLOOR = 5
 EXTRACTOR_SECONDS = 600
 """The default wait for the extractor, in a call that needs it."""
@@ -59,6 +61,11 @@ class Device(Predicting):
         threads: For inference.
         provider: "cpu", "openvino" or "cuda".
         floor: The fewest views in a shared group.
+        helper: In a masked fleet, a code from `aggregator helper invite`, needed once. The
+            default is `FCIL_HELPER`. A device that has one shares nothing that is not masked.
+        epsilon: Share only in a fleet whose ε is at most this. The folder remembers it.
+        allow: A method, "masked" or "floor", or a list of them: agree to it, although it reveals
+            more than what the device joined under.
         rounds: False shares group means, but no updates.
         background: False connects only during `share`, `sync` and a download.
         pace: The fewest seconds between heads that are fetched in the background.
@@ -84,6 +91,9 @@ class Device(Predicting):
         threads: int = 1,
         provider: Provider = "cpu",
         floor: int = FLOOR,
+        helper: str | None = None,
+        epsilon: float | None = None,
+        allow: str | Iterable[str] = (),
         rounds: bool = True,
         background: bool = True,
         pace: float = 60.0,
@@ -93,11 +103,15 @@ class Device(Predicting):
     ) -> None:
         self._floor = arguments.whole_number("floor", floor, 1, 10_000)
         join = arguments.optional("join", join, str, "text") or os.environ.get(JOIN_VARIABLE)
+        helper = arguments.optional("helper", helper, str, "text") or os.environ.get(
+            HELPER_VARIABLE
+        )
         arguments.optional("address", address, str, "text")
         arguments.optional("budget", budget, Budget, "a Budget")
         arguments.optional("on_head", on_head, Callable, "a function")
         arguments.optional("trainer", trainer, NetworkTrainer, "an object with a `train` method")
         rounds = arguments.flag("rounds", rounds) and budget is None
+        consent = Consent.of(allow, epsilon, rounds=rounds)
         background = arguments.flag("background", background)
         features = (NETWORK_TRAINING,) if trainer is not None and budget is None else ()
         wanted = Preferences(arguments.device_name(name), arguments.seconds("pace", pace), features)
@@ -112,7 +126,8 @@ class Device(Predicting):
                 raise InputError("A device for plain vectors has a `space`, and no `extractor`.")
             if vectors:
                 vector_space.use_space(store, vectors)
-            store.save_identity(greeting.with_code(store.identity, join, address))
+            store.save_identity(consent.pinned(greeting.with_code(store.identity, join, address)))
+            use_helper(store, helper)
             self._extractors = extractors = ExtractorCache(store, *runtime)
             self._classifier = classifier = LiveClassifier(store)
             self._provision(sources)
@@ -121,7 +136,7 @@ class Device(Predicting):
             outbox = StoredOutbox(
                 store, classifier, self._teacher.released, self._floor, rounds=rounds
             )
-            member = StoredMember(store, extractors, classifier, outbox, self._rounds)
+            member = StoredMember(store, extractors, classifier, outbox, self._rounds, consent)
             self._meter = Account(budget, store) if budget else Meter()
             self._worker = Worker(
                 member, self._rounds, wanted, self._meter, on_head, background=background
@@ -342,6 +357,11 @@ class Device(Predicting):
     def floor(self) -> int:
         """The fewest views in a group that this device shares."""
         return self._floor
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the device has a helper code, and so shares only masked pieces."""
+        return self._store.identity.helper is not None
 
     @property
     def has_fleet(self) -> bool:

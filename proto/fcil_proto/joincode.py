@@ -4,53 +4,76 @@ import base64
 import hashlib
 import ipaddress
 import zlib
+from typing import ClassVar, Self
 from urllib.parse import urlsplit
 
 import msgspec
 
 from fcil_proto.errors import InputError
 
-_PREFIX = "fcil1-"
 DEFAULT_PORT = 8765
 FLEET_HOSTNAME = "aggregator.fcil"
 """The name in certificates from the fleet's own authority, whatever the address."""
 
 
-class JoinCode(msgspec.Struct, array_like=True, frozen=True):
-    """`authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
+class Code(msgspec.Struct, array_like=True, frozen=True):
+    """Fields that people pass on as one line of text, with a checksum."""
 
-    `hostname` is the name that the certificate must carry, or empty for the host in `url`.
-    """
-
-    url: str
-    secret: bytes
-    authority: bytes = b""
-    hostname: str = ""
+    prefix: ClassVar[str]
+    noun: ClassVar[str]
+    command: ClassVar[str]
+    """The one that prints it."""
 
     def __repr__(self) -> str:
-        return f"JoinCode({self.url!r})"
+        return f"{type(self).__name__}(...)"
 
     def text(self) -> str:
         """The code as it is pasted."""
         body = msgspec.msgpack.encode(self)
         checked = body + zlib.crc32(body).to_bytes(4, "big")
-        return _PREFIX + base64.urlsafe_b64encode(checked).decode().rstrip("=")
+        return self.prefix + base64.urlsafe_b64encode(checked).decode().rstrip("=")
 
     @classmethod
-    def parse(cls, text: str) -> "JoinCode":
+    def parse(cls, text: str) -> Self:
         """Read a pasted code, which may have picked up quotes, spaces or line breaks."""
         text = "".join(text.split()).strip("\ufeff'\"“”‘’")  # noqa: RUF001
         try:
-            checked = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
+            checked = base64.urlsafe_b64decode(text.removeprefix(cls.prefix) + "==")
             body = checked[:-4]
             if zlib.crc32(body).to_bytes(4, "big") != checked[-4:]:
                 raise ValueError("checksum")
             return msgspec.msgpack.decode(body, type=cls)
         except (ValueError, msgspec.DecodeError):
+            is_another_kind = text.startswith("fcil") and "-" in text[:7]
+            is_another_kind &= not text.startswith(cls.prefix)
+            problem = "another kind of code" if is_another_kind else "cut short or mistyped"
             raise InputError(
-                "The join code is cut short or mistyped. Paste the whole line that "
-                f"`aggregator invite` prints, from {_PREFIX!r} on."
+                f"The {cls.noun} is {problem}. Paste the whole line that `{cls.command}` prints, "
+                f"from {cls.prefix!r} on."
             ) from None
+
+
+class JoinCode(Code, frozen=True):
+    """`authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
+
+    `hostname` is the name that the certificate must carry, or empty for the host in `url`. The
+    last three fields say how much the fleet asks of a device, which holds it to them.
+    """
+
+    prefix = "fcil1-"
+    noun = "join code"
+    command = "aggregator invite"
+
+    url: str
+    secret: bytes
+    authority: bytes = b""
+    hostname: str = ""
+    method: str = ""
+    is_masked: bool = False
+    epsilon: float | None = None
+
+    def __repr__(self) -> str:
+        return f"JoinCode({self.url!r})"
 
 
 def fingerprint(pem: bytes) -> bytes:

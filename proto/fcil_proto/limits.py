@@ -19,6 +19,9 @@ GROUPS = 256
 """Groups in one ledger entry."""
 GROUP_VIEWS = 100_000
 """The most views that one group may stand for."""
+BATCH_PIECES = 4096
+"""Masked pieces that are summed into one group."""
+LEAST_EPSILON, MOST_EPSILON = 0.05, 50.0
 CLAIMS = 16_384
 """Claims in one contribution."""
 CHECKED_ENTRIES = 4096

@@ -38,11 +38,14 @@ Recipe: TypeAlias = dict[str, bool | int | float | str | None]
 """What a method's aggregator half tells its device half."""
 Digests: TypeAlias = Annotated[bytes, Meta(max_length=DIGEST_BYTES * (limits.CLASSES + 1))]
 """What a device holds of a head: the digest of the weights, then one for each class."""
-_Size: TypeAlias = Annotated[int, Meta(ge=1, le=limits.GROUP_VIEWS)]
+GroupViews: TypeAlias = Annotated[int, Meta(ge=1, le=limits.GROUP_VIEWS)]
+Epsilon: TypeAlias = Annotated[float, Meta(ge=limits.LEAST_EPSILON, le=limits.MOST_EPSILON)]
 _Line: TypeAlias = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
 
 NETWORK_TRAINING = "train-network"
 """The feature of a device that answers `TrainNetwork`."""
+MASKED_SUMS = "masked"
+"""The feature of a device that heeds `Plan.masking`. A masked fleet admits no other."""
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -68,7 +71,7 @@ class Refusal(Message, frozen=True):
     """The answer to anything that is not accepted. Only `retry` is worth trying again unchanged.
 
     The other codes are `malformed`, `unauthorised`, `revoked`, `cloned`, `extractor`, `limit`,
-    `gap` and `basis`. docs/protocol.md tells what each asks of the device.
+    `gap`, `basis` and `masked`. docs/protocol.md tells what each asks of the device.
     """
 
     code: str
@@ -111,6 +114,18 @@ class ExtractorFile(Record, frozen=True):
     dim: Annotated[int, Meta(ge=1, le=limits.FEATURES)]
 
 
+class Masking(Record, frozen=True):
+    """Devices send pieces of about `piece_views` views, sealed to the public key `helper`.
+
+    With `epsilon`, views first go through the `Whitening` whose SHA-256 is `whitening`.
+    """
+
+    helper: Secret
+    piece_views: GroupViews
+    epsilon: Epsilon | None = None
+    whitening: Annotated[bytes, Meta(max_length=32)] = b""
+
+
 class Plan(Message, frozen=True):
     """What the fleet asks of its devices. It is sent again whenever it changes."""
 
@@ -123,6 +138,7 @@ class Plan(Message, frozen=True):
     extractor: ExtractorFile | None = None
     upgrade: ExtractorFile | None = None
     spaces: tuple[Space, ...] = ()
+    masking: Masking | None = None
 
 
 class Notice(Message, frozen=True):
@@ -191,6 +207,20 @@ class Translation(Message, frozen=True):
         return features @ self.matrix.values() + self.offset.values()
 
 
+class Whiten(Message, frozen=True):
+    """Asks for the plan's `Whitening`. `limit` is as in `Pull`."""
+
+    limit: Count | None = None
+
+
+class Whitening(Message, frozen=True):
+    """A transformed feature x becomes matrix @ ((x - centre) / scale), scaled to unit length."""
+
+    centre: Array
+    scale: Array
+    matrix: Array
+
+
 # The ledger
 
 
@@ -205,7 +235,7 @@ class Groups(Record, frozen=True):
 
     name: str
     ids: tuple[ShortId, ...]
-    views: Annotated[tuple[_Size, ...], Meta(min_length=1, max_length=limits.GROUPS)]
+    views: Annotated[tuple[GroupViews, ...], Meta(min_length=1, max_length=limits.GROUPS)]
     means: Array
     paired: Array | None = None
     images: tuple[Count, ...] = ()
@@ -263,17 +293,44 @@ class Contribute(Message, frozen=True):
             raise ValueError("a guess is past the end of `guessed`")
 
 
+class Seal(Record, frozen=True, array_like=True):
+    """An encoded `Label`, and a `box` in which the helper finds the seed of a piece's mask."""
+
+    label: Annotated[bytes, Meta(max_length=2048)]
+    box: Annotated[bytes, Meta(min_length=112, max_length=112)]
+
+
+class Piece(Record, frozen=True, array_like=True):
+    """`masked` is the sum of its views plus its mask. `id` is as a group's."""
+
+    id: ShortId
+    images: Count
+    seal: Seal
+    masked: bytes
+
+
+class Pool(Message, frozen=True):
+    """A ledger entry of a masked fleet. It adds pieces, which wait to be summed in batches."""
+
+    id: Id
+    pieces: Annotated[tuple[Piece, ...], Meta(min_length=1, max_length=limits.GROUPS)]
+    receipt: Receipt = b""
+    claims: Claims = ()
+
+
 class Change(Record, frozen=True, array_like=True):
     """What one of the device's groups is from now on: of the class `name` or, with None, withdrawn.
 
     It applies only if `revision` is above the group's, which starts at 0, so the order in which
     changes arrive does not matter. `paired` is the group's mean [dim] in `Amend.paired_space`.
+    A piece that gets a name gets a new `seal` with it.
     """
 
     group: ShortId
     revision: Count
     name: str | None
     paired: Array | None = None
+    seal: Seal | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -322,15 +379,28 @@ class Missing(Message, frozen=True):
 
 
 class Review(Message, frozen=True):
-    """Asks what the operator and the aggregator have made of this device's groups."""
+    """Asks what the operator and the aggregator have made of this device's groups.
+
+    It also asks which batch each of `pieces` is in.
+    """
+
+    pieces: Annotated[tuple[ShortId, ...], Meta(max_length=limits.CHECKED_ENTRIES)] = ()
 
 
 class LeftOut(Record, frozen=True):
-    """Groups that no head reads. `reason` is `removed`, `dropped`, `disputed` or `harmful`."""
+    """Groups that no head reads. docs/protocol.md lists the reasons."""
 
     reason: str
     groups: tuple[ShortId, ...]
     looks_like: str = ""
+
+
+class Pooled(Record, frozen=True, array_like=True):
+    """A piece is in the batch of this number, which has `views` in all."""
+
+    piece: ShortId
+    batch: Annotated[int, Meta(ge=0, lt=2**53)]
+    views: GroupViews
 
 
 class Standing(Message, frozen=True):
@@ -339,6 +409,7 @@ class Standing(Message, frozen=True):
     edition: Tag
     aliases: dict[str, str] = {}
     left_out: tuple[LeftOut, ...] = ()
+    pooled: tuple[Pooled, ...] = ()
 
 
 class Ready(Message, frozen=True):
@@ -438,9 +509,10 @@ class Update(Message, frozen=True):
     arrays: dict[str, Array] = {}
 
 
+LedgerEntry: TypeAlias = Contribute | Pool | Amend
 AnyMessage: TypeAlias = (
     (Part | Refusal | Hello | Plan | Notice | Welcome)
-    | (Fetch | Chunk | Unusable | Translate | Translation)
-    | (Claim | Claimed | Contribute | Amend | Ack | Check | Missing | Review | Standing | Ready)
+    | (Fetch | Chunk | Unusable | Translate | Translation | Whiten | Whitening)
+    | (Claim | Claimed | LedgerEntry | Ack | Check | Missing | Review | Standing | Ready)
     | (Poll | Status | Pull | Model | Train | TrainNetwork | Update)
 )

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import time
@@ -19,10 +20,11 @@ from websockets.exceptions import WebSocketException
 
 from fcil_aggregator.admin import backup
 from fcil_aggregator.admin.operator import Operator
+from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.store.groups import unpack_means
 from fcil_edge import Device
 from fcil_fleet import Fleet
-from fcil_fleet.testing.child_process import AggregatorProcess
+from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
 from fcil_fleet.testing.loop_thread import LoopThread
 from fcil_fleet.testing.proxy import FaultyProxy
 from fcil_proto.joincode import host_and_port
@@ -36,7 +38,7 @@ import sys, time
 from pathlib import Path
 from fcil_edge import Device
 
-with Device(sys.argv[1], sys.argv[2], pace=0) as device:
+with Device(sys.argv[1], sys.argv[2], helper=sys.argv[4], pace=0) as device:
     print("up", flush=True)
     seen = set()
     while True:
@@ -52,7 +54,7 @@ import os, time
 real, folder = time.time, os.path.join(os.path.dirname(__file__), "offset")
 time.time = lambda: real() + float(os.listdir(folder)[0])
 """
-DEVICES = 3
+DEVICES, CLASSES = 3, 8
 EAGER = {"heartbeat": 0.3, "task_quiet": 0.05, "task_spacing": 0.05, "round_deadline": 0.5}
 WEIGHTS = {
     "kill_aggregator": 5,
@@ -67,12 +69,13 @@ WEIGHTS = {
     "restore_older_store": 2,
     "silent_database": 0.5,
 }
+HELPER_WEIGHTS = {"kill_helper": 5, "lose_helper_answers": 4, "full_helper_disk": 2}
 
 
 class TroubledFleet:
-    """An aggregator and its devices, each a process. Every name in WEIGHTS is a method."""
+    """An aggregator and its devices, each a process. Every name in `weights` is a method."""
 
-    def __init__(self, stack, folder, extractor, url):
+    def __init__(self, stack, folder, extractor, url, is_masked):
         self.folder, self.url, self.apps, self.copies = folder, url, {}, []
         self.rng = np.random.default_rng(0)
         self.loop = stack.enter_context(closing(LoopThread("proxies")))
@@ -82,8 +85,13 @@ class TroubledFleet:
             stack.enter_context(closing(self.to_database))
             url = url.replace(f"{parts.hostname}:{parts.port}", self.to_database.address)
         self.proxied_url = url
+        self.weights, self.helper_codes, settings = WEIGHTS, [""] * DEVICES, EAGER
+        if is_masked:
+            self.weights = HELPER_WEIGHTS | WEIGHTS
+            del self.weights["never_answer"]  # There are no rounds.
+            settings = EAGER | {"helper": self.start_helper(stack)}
         self.server = stack.enter_context(
-            AggregatorProcess(folder / "state", extractor=extractor, database=url, **EAGER)
+            AggregatorProcess(folder / "state", extractor=extractor, database=url, **settings)
         )
         target = host_and_port(self.server.address)
         self.links = [
@@ -97,13 +105,21 @@ class TroubledFleet:
         for n in range(DEVICES):
             self.start(n)
 
+    def start_helper(self, stack):
+        self.helper = stack.enter_context(HelperProcess(self.folder / "helper"))
+        proxy = FaultyProxy(self.loop, host_and_port(self.helper.address))
+        self.to_helper = stack.enter_context(closing(proxy))
+        with closing(HelperStore(self.helper.state)) as store:
+            self.helper_codes = store.invite(count=DEVICES)
+            return store.pair(proxy.address)
+
     def operator(self):
         return closing(Operator(self.server.state))
 
     def start(self, n):
         arguments = [self.folder / f"device-{n}", self.codes[n], self.folder / f"images-{n}"]
         self.apps[n] = subprocess.Popen(
-            [sys.executable, "-c", APP, *arguments], stdout=subprocess.PIPE
+            [sys.executable, "-c", APP, *arguments, self.helper_codes[n]], stdout=subprocess.PIPE
         )
         assert self.apps[n].stdout.readline() == b"up\n"
 
@@ -115,7 +131,7 @@ class TroubledFleet:
     def step(self, number, fault):
         """A device gets 20 more images, and `fault` strikes while it shares them."""
         n = int(self.rng.integers(DEVICES))
-        labels = {f"class {c}": 10 for c in self.rng.choice(8, 2, replace=False)}
+        labels = {f"class {c}": 10 for c in self.rng.choice(CLASSES, 2, replace=False)}
         new = write_classes(self.folder / f"images-{n}" / "new", labels, seed=number)
         with getattr(self, fault)(n):
             new.rename(new.with_name(f"batch-{number}"))
@@ -150,8 +166,34 @@ class TroubledFleet:
         return self.link_in_state(n, "deaf")
 
     @contextmanager
-    def full_disk(self, n):
-        process = psutil.Process(self.server.process.pid)
+    def kill_helper(self, n):
+        yield
+        self.helper.kill()
+        self.helper.start()
+
+    @contextmanager
+    def lose_helper_answers(self, n):
+        """The aggregator dies when the helper has answered, and before it can store that."""
+        with closing(sqlite3.connect(self.helper.state / "helper.db")) as db:
+
+            def answered():
+                return db.execute("SELECT count(*) FROM batches").fetchone()
+
+            before, deadline = answered(), time.monotonic() + 0.7
+            yield
+            while answered() == before and time.monotonic() < deadline:
+                time.sleep(0.0005)
+        self.to_helper.set("cut")
+        self.server.kill()
+        self.to_helper.set("up")
+        self.server.start()
+
+    def full_helper_disk(self, n):
+        return self.full_disk(n, self.helper)
+
+    @contextmanager
+    def full_disk(self, n, server=None):
+        process = psutil.Process((server or self.server).process.pid)
         usual = process.rlimit(psutil.RLIMIT_FSIZE)
         process.rlimit(psutil.RLIMIT_FSIZE, (1, usual[1]))
         yield
@@ -230,28 +272,43 @@ def totals(operator):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's file size")
+@pytest.mark.parametrize("privacy", ["floor", "masked"])
 def test_faults_change_no_count_and_no_prototype(
-    tmp_path, tiny_file, database_url, request, monkeypatch
+    tmp_path, tiny_file, database_url, privacy, request, monkeypatch
 ):
     (tmp_path / "clock" / "offset").mkdir(parents=True)
     (tmp_path / "clock" / "offset" / "0").touch()
     (tmp_path / "clock" / "sitecustomize.py").write_text(CLOCK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "clock"), prepend=os.pathsep)
-    count, weights = request.config.getoption("faults"), np.array(list(WEIGHTS.values()))
+    count = request.config.getoption("faults")
     with ExitStack() as stack:
-        fleet = TroubledFleet(stack, tmp_path, tiny_file, database_url)
-        faults = [*WEIGHTS, *fleet.rng.choice(list(WEIGHTS), count, p=weights / weights.sum())]
+        fleet = TroubledFleet(stack, tmp_path, tiny_file, database_url, privacy == "masked")
+        kinds, weights = list(fleet.weights), np.array(list(fleet.weights.values()))
+        faults = [*kinds, *fleet.rng.choice(kinds, count, p=weights / weights.sum())]
         for number, fault in enumerate(faults[:count]):
             fleet.step(number, fault)
         for n in range(DEVICES):
             fleet.kill(n)
+        for copy in fleet.copies:
+            with Device(copy) as device:
+                device.sync(120)
+        for n in range(DEVICES):
             with Device(tmp_path / f"device-{n}") as device:
                 files = sorted(tmp_path.glob(f"images-{n}/*/*/*.png"))
                 device.learn(files, [file.parent.name for file in files])
                 device.sync(120)
-        for copy in fleet.copies:
-            with Device(copy) as device:
-                device.sync(120)
+        # Every device brings every class, so that no piece is left waiting for a batch.
+        with fleet.operator() as operator:
+            operator.open_task()
+            for n in range(DEVICES):
+                labels = {f"class {c}": 10 for c in range(CLASSES)}
+                last = write_classes(tmp_path / f"images-{n}" / "last", labels, seed=count + n)
+                with Device(tmp_path / f"device-{n}") as device:
+                    files = sorted(last.glob("*/*.png"))
+                    device.learn(files, [file.parent.name for file in files])
+                    device.share(120)
+            operator.close_task()
+            operator.await_head(120)
         found, log = fleet.totals(), fleet.server.log.read_text()
         assert log.count("Traceback") == log.count("--- Logging error ---")  # With a full disk.
 
@@ -261,7 +318,7 @@ def test_faults_change_no_count_and_no_prototype(
                 files = sorted(tmp_path.glob(f"images-{n}/*/*/*.png"))
                 device.learn(files, [file.parent.name for file in files])
         expected = totals(calm.operator)
-    assert sum(images for images, _ in expected.values()) == 20 * count
+    assert sum(images for images, _ in expected.values()) == 20 * count + 10 * DEVICES * CLASSES
     assert {name: found[name][0] for name in found} == {n: expected[n][0] for n in expected}
     for name, (_, prototype) in expected.items():
         # The two fleets round their means differently. This is two steps of an 8-bit mean.

@@ -9,6 +9,8 @@ import msgspec
 from fcil_aggregator.admin.portions import Portion
 from fcil_aggregator.admin.status import Status
 
+_MOST_SUSPECTS = 5
+
 
 class Remedy(msgspec.Struct):
     """`command` is quoted for a POSIX shell."""
@@ -58,6 +60,7 @@ class Advice:
                 self._dispute(item, (item.class_name, item.looks_like) in merged)
                 for item in status.disputes
             ),
+            *self._with_pieces(status),
             *self._with_devices(status),
         ]
 
@@ -94,7 +97,8 @@ class Advice:
             parts += [" looks like “", item.looks_like]
         why = "”" if item.looks_like else " made the head clearly worse"
         parts.append(f"{why}, so its {item.images:,} images are set aside.")
-        options = f"--device={item.device[:12]}", f"--class={item.class_name}"
+        device = item.device if item.device == item.device_name else item.device[:12]
+        options = f"--device={device}", f"--class={item.class_name}"
         when = "If it is a class of its own" if is_another_name else "If its labels are right"
         remedies = [Remedy(when, self.command("accept", *options))]
         if is_another_name:
@@ -105,6 +109,29 @@ class Advice:
             when, scope = "If they are wrong, to see what can be dropped", "--dry-run"
         remedies.append(Remedy(when, self.command("drop", *options, scope)))
         return Problem(parts, remedies)
+
+    def _with_pieces(self, status: Status) -> Iterator[Problem]:
+        privacy = status.privacy
+        if views := privacy.awaiting_helper:
+            text = f"The helper cannot be reached, so {views:,} views wait. The log says why."
+            moved = Remedy("If it has moved", self.command("serve", "--helper", "CODE"))
+            yield Problem([text], [moved])
+        for item in privacy.trouble:
+            if item.refused:
+                why = f": its helper code is revoked or wrong. {item.refused:,} pieces wait."
+                yield Problem(["The helper refuses device ", item.device_name, why], [])
+        if suspects := [item for item in privacy.trouble if item.impossible]:
+            most = suspects[0].impossible
+            names = [item.device_name for item in suspects if item.impossible == most]
+            shut_out = Remedy("To shut it out", self.command("revoke", names=(names[0],)))
+            yield Problem(
+                [
+                    "Batches with an impossible mean are set aside. In the most of them: ",
+                    ", ".join(names[:_MOST_SUSPECTS]),
+                    f" ({most:,}).",
+                ],
+                [shut_out] if len(names) == 1 else [],
+            )
 
     def _with_devices(self, status: Status) -> Iterator[Problem]:
         for reason, count in status.extractor_problems.items():
@@ -122,9 +149,12 @@ class Advice:
         """For a fleet that knows no class yet."""
         if status.classes:
             return []
+        teaching = "fcil-edge learn FOLDER --state DEVICE_DIR --join CODE"
+        if status.privacy.mode == "masked":
+            teaching += " --helper HELPER_CODE"
         steps = [
             Remedy("Make a join code", self.command("invite")),
-            Remedy("Teach a device", "fcil-edge learn FOLDER --state DEVICE_DIR --join CODE"),
+            Remedy("Teach a device", teaching),
         ]
         if status.space is None:
             steps.insert(

@@ -9,12 +9,13 @@ import numpy as np
 import safetensors
 import sqlalchemy as sa
 
+from fcil_aggregator.pooling import setup as masked
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import fleet, ledger, schema
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.database import stored_format
 from fcil_aggregator.store.entries import Sender
-from fcil_learning.methods import DEFAULT_METHOD, method_named
+from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD, method_named
 from fcil_proto import limits
 from fcil_proto.arrays import Array
 from fcil_proto.errors import ExtractorError, InputError, ProtocolError, StateError
@@ -52,7 +53,10 @@ def create_or_check(
                 f"{settings.extractor} is not this fleet's extractor. Leave --extractor out; "
                 "to change it, run `aggregator upgrade`."
             )
+    (masked.create if is_new else masked.check)(db, settings)
     if prototypes and is_new:
+        if settings.epsilon is not None:
+            raise InputError("--prototypes have no noise, so they cannot be in a fleet with an ε.")
         _enter_prototypes(db, settings, prototypes)
 
 
@@ -81,7 +85,7 @@ def _check_vectors(db: sa.Connection, settings: Settings, *, is_new: bool) -> No
 
 
 def _create(db: sa.Connection, settings: Settings, authority: bytes, *, is_raw: bool) -> None:
-    method = settings.method or DEFAULT_METHOD
+    method = settings.method or (MASKED_METHOD if settings.helper else DEFAULT_METHOD)
     # Trained prototypes are means of raw features, which cannot be transformed afterwards.
     # Plain vectors are standardised instead, since their lengths may have a meaning.
     transform = settings.transform or ("none" if is_raw else method_named(method).transform)

@@ -1,16 +1,15 @@
 """What an operator does to a fleet. Each goes through the store, so it works while serving."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from fcil_aggregator.admin import head_choice
-from fcil_aggregator.admin.portions import Portion, portions
+from fcil_aggregator.admin import batch_repair, head_choice
+from fcil_aggregator.admin.portions import GroupSelection, Portion
 from fcil_aggregator.store import access, audit, classes, cluster, edits, entries, fleet, heads
-from fcil_aggregator.store.edits import Selection
 from fcil_aggregator.store.schema import mail
 from fcil_aggregator.store.state_folder import open_fleet
 from fcil_aggregator.upgrade import moving
@@ -26,6 +25,8 @@ class Forgotten(NamedTuple):
 
     is_whole: bool
     ended_a_pin: bool
+    other_views: int = 0
+    """In a masked fleet: other devices' views that were in its batches."""
 
     def __bool__(self) -> bool:
         return self.is_whole
@@ -57,7 +58,9 @@ class Operator:
             url = to_url(address, report.url.partition(":")[0]) if address else report.url
             secret = access.invite(db, "join", time.time(), lifetime, uses)
             _log(db, "invite", f"for {lifetime:g} s and {uses or 'any number of'} devices")
-        return JoinCode(url, secret, report.authority, report.hostname).text()
+            row = fleet.read(db)
+        terms = row.method, row.is_masked, row.epsilon
+        return JoinCode(url, secret, report.authority, report.hostname, *terms).text()
 
     def page(self, lifetime: float = 86400) -> str:
         """A link to the status page. Raises StateError if no aggregator is there to answer it."""
@@ -87,6 +90,7 @@ class Operator:
         with self.database.write() as db:
             was_pinned = fleet.read(db).is_pinned
             members = access.revoke(db, access.find_device(db, device))
+            other_views = batch_repair.forget_devices(db, members)
             edits.forget_devices(db, members)
             audit.erase_details(db, members)
             heads.delete_all(db)
@@ -95,7 +99,7 @@ class Operator:
             is_whole = moving.refit(db)
             _log(db, "forget", device, members[0])
         self.database.scrub()
-        return Forgotten(is_whole, was_pinned)
+        return Forgotten(is_whole, was_pinned, other_views)
 
     # The ledger
 
@@ -111,7 +115,10 @@ class Operator:
 
     def remove_class(self, name: str) -> None:
         with self.database.write() as db:
-            edits.remove_class(db, classes.find(db, name))
+            if fleet.read(db).is_masked:
+                batch_repair.remove_class(db, name)
+            else:
+                edits.remove_class(db, classes.find(db, name))
             _edited(db, "class remove", repr(name))
 
     def drop(
@@ -123,9 +130,7 @@ class Operator:
         dry_run: bool = False,
     ) -> list[Portion]:
         """Leave the groups that match all that is given out of heads. Returns what they were."""
-        return self._change(
-            "drop", edits.drop, edits.DROPPABLE, (device, class_name, task), dry_run
-        )
+        return self._change("drop", (device, class_name, task), dry_run)
 
     def accept(
         self,
@@ -136,33 +141,25 @@ class Operator:
         dry_run: bool = False,
     ) -> list[Portion]:
         """Take in groups that were dropped or set aside, for good. Returns what they were."""
-        wanted = device, class_name, task
-        return self._change("accept", edits.accept, edits.ACCEPTABLE, wanted, dry_run)
+        return self._change("accept", (device, class_name, task), dry_run)
 
     def _change(
         self,
-        action: str,
-        change: Callable[[sa.Connection, Selection], None],
-        eligible: Sequence[sa.ColumnElement[bool]],
+        action: Literal["drop", "accept"],
         wanted: tuple[str | None, str | None, int | None],
         dry_run: bool,
     ) -> list[Portion]:
-        device, class_name, task = wanted
         if wanted == (None, None, None):
             raise InputError(f"Say what to {action}: give --device, --class or --task.")
         with self.database.snapshot() if dry_run else self.database.write() as db:
-            selection = Selection(
-                None if device is None else access.find_device(db, device),
-                None if class_name is None else classes.find(db, class_name),
-                task,
-            )
-            found = portions(db, *eligible, *selection.conditions())
+            kind = batch_repair.PieceSelection if fleet.read(db).is_masked else GroupSelection
+            selection = kind(db, *wanted)
+            found = (selection.drop if action == "drop" else selection.accept)(dry_run=dry_run)
             if found and not dry_run:
-                change(db, selection)
                 named = zip(("device", "class", "task"), wanted, strict=True)
                 given = ", ".join(f"{key} {value!r}" for key, value in named if value is not None)
                 images = sum(item.images for item in found)
-                _edited(db, action, f"{given}: {images} images", selection.device or "")
+                _edited(db, action, f"{given}: {images} images", selection.device)
             return found
 
     # Tasks and heads

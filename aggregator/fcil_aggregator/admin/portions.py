@@ -3,7 +3,7 @@
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.store import access, classes
+from fcil_aggregator.store import access, classes, edits
 from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
 
@@ -21,6 +21,8 @@ class Portion(msgspec.Struct):
     views: int
     first_task: int
     last_task: int
+    other_views: int = 0
+    """In a masked fleet: the views of other pieces that go, or return, with these."""
 
 
 def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Portion]:
@@ -47,3 +49,30 @@ def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Por
 
 def left_out(db: sa.Connection, *states: State) -> list[Portion]:
     return portions(db, IS_LEFT_OUT, ledger.c.state.in_(states))
+
+
+class GroupSelection:
+    """The groups of a device, of a class and of a task. None stands for any.
+
+    `drop` and `accept` return what the groups that they change were.
+    """
+
+    def __init__(
+        self, db: sa.Connection, device: str | None, class_name: str | None, task: int | None
+    ) -> None:
+        self._db = db
+        self.device = "" if device is None else access.find_device(db, device)
+        class_id = None if class_name is None else classes.find(db, class_name)
+        self._selection = edits.Selection(self.device or None, class_id, task)
+
+    def drop(self, *, dry_run: bool) -> list[Portion]:
+        found = portions(self._db, *edits.DROPPABLE, *self._selection.conditions())
+        if found and not dry_run:
+            edits.drop(self._db, self._selection)
+        return found
+
+    def accept(self, *, dry_run: bool) -> list[Portion]:
+        found = portions(self._db, *edits.ACCEPTABLE, *self._selection.conditions())
+        if found and not dry_run:
+            edits.accept(self._db, self._selection)
+        return found

@@ -8,8 +8,10 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
+from fcil_aggregator.admin import privacy
 from fcil_aggregator.admin import quality as qualities
 from fcil_aggregator.admin.portions import Portion, left_out
+from fcil_aggregator.admin.privacy import Privacy
 from fcil_aggregator.admin.quality import Quality
 from fcil_aggregator.store import classes, cluster, entries, fleet, presence, schema
 from fcil_aggregator.store import heads as stored_heads
@@ -60,6 +62,7 @@ class Status(msgspec.Struct):
 
     serving: int
     method: str
+    privacy: Privacy
     space: str | None
     upgrade: str | None
     task: int
@@ -95,6 +98,7 @@ def read(db: sa.Connection, quality: Quality | None = None) -> Status:
     return Status(
         serving=len(reports),
         method=row.method,
+        privacy=privacy.read(db),
         space=files[row.extractor].space if row.extractor in files else None,
         upgrade=row.upgrade_note if row.upgrade else None,
         task=row.task,

@@ -1,5 +1,6 @@
 """The subcommands that serve a fleet, admit devices, and manage its classes, tasks and files."""
 
+import os
 from argparse import Namespace
 
 from fcil_aggregator.admin import backup as backups
@@ -8,7 +9,10 @@ from fcil_aggregator.settings import make_settings, read_values
 from fcil_proto.commands.display import printable, progress_bars
 from fcil_proto.errors import InputError
 
-_SERVE_OPTIONS = ("extractor", "features", "space", "listen", "address", "method", "monitor")
+_SERVE_OPTIONS = (
+    *("extractor", "features", "space", "listen", "address", "method", "monitor"),
+    *("epsilon", "public"),
+)
 
 
 def serve(arguments: Namespace) -> None:
@@ -17,7 +21,9 @@ def serve(arguments: Namespace) -> None:
     values = read_values(arguments.config) if arguments.config else {}
     given = {key: getattr(arguments, key) for key in _SERVE_OPTIONS}
     given["database"] = database_url(arguments)
-    settings = make_settings(values | {key: value for key, value in given.items() if value})
+    given["helper"] = arguments.helper or os.environ.get("FCIL_PAIRING")
+    values |= {key: value for key, value in given.items() if value not in (None, "")}
+    settings = make_settings(values)
     process.serve(arguments.state, settings, arguments.prototypes, verbose=arguments.verbose)
 
 
@@ -47,6 +53,8 @@ def forget(arguments: Namespace) -> None:
     with operating(arguments, changes_head=True) as operator:
         forgotten = operator.forget(arguments.device)
     print("The device is revoked. Its contributions, the residual and all earlier heads are gone.")
+    if forgotten.other_views:
+        print(f"So are {forgotten.other_views} views of other devices, which were in its batches.")
     if forgotten.ended_a_pin:
         print("The pinned head was one of them, so no head is pinned now.")
     if not forgotten.is_whole:

@@ -37,8 +37,11 @@ def _report(arguments: Namespace, found: list[Portion], verb: str, done: str) ->
             ["Device", "Class", "Tasks", "Images", "Is" if arguments.dry_run else "Was"], rows
         )
         images = sum(item.images for item in found)
-        would = f"This would {verb} {images} images. Nothing has changed."
-        print(would if arguments.dry_run else f"{done} {images} images.")
+        amount = f"{images} images"
+        if others := sum(item.other_views for item in found):
+            amount += f", and {others} other views that are in the same batches"
+        would = f"This would {verb} {amount}. Nothing has changed."
+        print(would if arguments.dry_run else f"{done} {amount}.")
 
 
 def _tasks(item: Portion) -> str:

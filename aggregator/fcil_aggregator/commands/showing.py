@@ -38,13 +38,17 @@ def status(arguments: Namespace) -> None:
 
 def _print_status(found: Status, advice: Advice) -> None:
     print(f"A {found.method} fleet, {'serving' if found.serving else 'not serving'}.")
+    print(f"Privacy: {found.privacy.described()}.")
     print(f"Devices: {found.online} of {found.devices} online.")
     in_round = "" if found.round is None else f", round {found.round}"
     print(f"Task {found.task}: {found.task_state}{in_round}.")
     for head in (head for head in found.heads if head.in_force):
         restored = f", restored from {head.restored_from}" if head.restored_from else ""
         print(f"Head: version {head.version}, with {head.classes} classes{restored}.")
-    _print_quality(found.quality)
+    if found.privacy.mode == "floor":
+        _print_quality(found.quality)
+    else:
+        print("Accuracy: not measured, since a masked fleet's devices send no scores.")
     if found.upgrade:
         print(f"Upgrade: {found.upgrade}.")
     if found.dropped:
@@ -61,6 +65,9 @@ def _print_status(found: Status, advice: Advice) -> None:
                 for name, about in found.classes.items()
             ],
         )
+    if waiting := found.privacy.waiting:
+        rows = [(name, item.views, item.devices) for name, item in waiting.items()]
+        print_table(["Waiting for a batch", "Views", "Devices"], rows)
     _print_remedies(advice.next_steps(found))
     problems = advice.problems(found)
     for problem in problems[:_MOST_PROBLEMS]:

@@ -38,6 +38,8 @@ class Coordinator:
 
     async def step(self) -> None:
         row = self._live.current.row
+        if self._maker.batcher and self._maker.batcher.take_retry():
+            self._tasks.spawn(self._maker.batcher.retry())
         attendance = await self._attendance(row) if self._core.needs_attendance(row) else None
         actions = self._core.tick(time.monotonic(), row, attendance)
         try:

@@ -14,6 +14,8 @@ from fcil_aggregator.coordination.class_cache import ClassCache
 from fcil_aggregator.coordination.core import Result
 from fcil_aggregator.coordination.publishing import publish
 from fcil_aggregator.coordination.rounds import RoundRunner, Rounds
+from fcil_aggregator.pooling.batcher import Batcher
+from fcil_aggregator.pooling.setup import MaskedFleet
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import entries, fleet, heads, presence, sums
 from fcil_aggregator.store.async_store import AsyncStore
@@ -22,6 +24,7 @@ from fcil_aggregator.tasks import log
 from fcil_aggregator.upgrade import moving
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Job, Outcome, Round, resume, start
+from fcil_learning.methods.whitened import WhitenedPrototypes
 from fcil_learning.packing import Packer, makes_no_difference
 
 _T = TypeVar("_T")
@@ -45,11 +48,15 @@ class HeadMaker:
         store: AsyncStore,
         live: LiveSnapshot,
         runner: RoundRunner,
+        masked: MaskedFleet | None = None,
     ) -> None:
         self._process, self._settings = process, settings
         self._store, self._live, self._runner = store, live, runner
         self._thread = store.computing
         self._method = method_named(live.current.row.method)
+        if masked and masked.public:
+            self._method = WhitenedPrototypes(masked.public)
+        self.batcher = Batcher(process, settings, store, live, masked) if masked else None
         self._defend = settings.defence and self._method.uses_scatter
         self._cache = ClassCache(scatter=self._method.uses_scatter, defend=self._defend)
 
@@ -72,6 +79,8 @@ class HeadMaker:
         since, before = row.learned, row.task
         if self._method.needs_rounds and await self._store.read(_lacks_devices, since, before):
             return Result.NO_DEVICES
+        if self.batcher:
+            await self.batcher.pool(before)
         while not await self._store.write(sums.catch_up, before):
             pass
         if row.upgrade:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from fcil_aggregator.serving.checks import checked_amendment, checked_contribution
+from fcil_aggregator.serving.checks import checked_amendment, checked_contribution, checked_pieces
 from fcil_aggregator.serving.recent_heads import RecentHeads
 from fcil_aggregator.store.access import Admission
 from fcil_aggregator.store.snapshot import Offer
@@ -23,7 +23,7 @@ from fcil_proto.errors import FcilError, ProtocolError, RefusedError
 from fcil_proto.head import Head, digest
 from fcil_proto.means import without_basis
 
-_FEATURES = (m.NETWORK_TRAINING,)
+_FEATURES = m.NETWORK_TRAINING, m.MASKED_SUMS
 _ARRAY_OVERHEAD = 1024
 
 
@@ -90,7 +90,7 @@ class SessionCore:
     def received(self, message: m.Message, offer: Offer) -> list[Action]:
         try:
             if self.state is State.GREETING:
-                return self._greet(message)
+                return self._greet(message, offer)
             if isinstance(message, m.Update):
                 return self._take_update(message)
             self._request, self.state = message, State.ANSWERING
@@ -98,9 +98,11 @@ class SessionCore:
         except (ProtocolError, RefusedError) as error:
             return self.failed(error)
 
-    def _greet(self, message: m.Message) -> list[Action]:
+    def _greet(self, message: m.Message, offer: Offer) -> list[Action]:
         if not isinstance(message, m.Hello):
             raise ProtocolError("The first message must be `hello`.")
+        if offer.plan.masking and m.MASKED_SUMS not in message.features:
+            raise RefusedError("masked", "This is a masked fleet, and the device cannot mask.")
         self._request, self._have, self.state = message, message.have, State.ADMITTING
         self._have_name = digest(message.have) if message.have else b""
         return [Admit(message)]
@@ -115,6 +117,11 @@ class SessionCore:
 
     def _answer(self, request: m.Message, offer: Offer) -> list[Action]:
         match request:
+            case m.Pool():
+                return [Perform(checked_pieces(request, offer))]
+            case m.Whiten():
+                if offer.directions is None:
+                    raise ProtocolError("This fleet has no whitening.")
             case m.Contribute():
                 return [Perform(checked_contribution(self._without_basis(request), offer))]
             case m.Amend():
@@ -161,12 +168,12 @@ class SessionCore:
 
     def performed(self, answer: m.Message, offer: Offer) -> list[Action]:
         request, self._request, self.state = self._request, None, State.IDLE
-        if isinstance(request, m.Translate):
+        if isinstance(request, m.Translate | m.Whiten):
             try:
                 _within(request.limit, answer)
             except RefusedError as error:
                 return self.failed(error)
-        is_download = isinstance(answer, m.Model | m.Chunk | m.Translation)
+        is_download = isinstance(answer, m.Model | m.Chunk | m.Translation | m.Whitening)
         is_dated = isinstance(answer, m.Status | m.Model | m.Standing)
         return [*(self.changed(offer) if is_dated else []), Send(answer, is_download)]
 

@@ -6,6 +6,8 @@ import time
 
 import sqlalchemy as sa
 
+from fcil_aggregator.pooling import intake
+from fcil_aggregator.pooling.setup import MaskedFleet
 from fcil_aggregator.serving.recent_heads import RecentHeads
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import access, entries, fleet, heads, ledger, maps, presence
@@ -32,9 +34,10 @@ class Requests:
         live: LiveSnapshot,
         key: bytes,
         wake: asyncio.Event,
+        masked: MaskedFleet | None = None,
     ) -> None:
         self._process, self._store, self._live = process, store, live
-        self._key, self._wake = key, wake
+        self._key, self._wake, self._masked = key, wake, masked
         room = Room(settings.max_classes, settings.device_classes)
         self._quotas = ledger.Quotas(room, settings.device_bytes)
         self.recent_heads = RecentHeads()
@@ -55,14 +58,20 @@ class Requests:
         match request:
             case m.Contribute():
                 return await store.write(ledger.contribute, sender, request, self._quotas)
+            case m.Pool():
+                return await store.write(intake.pool, sender, request, self._quotas)
             case m.Amend():
-                return await store.write(ledger.amend, sender, request, self._quotas)
+                amend = intake.amend if self._masked else ledger.amend
+                return await store.write(amend, sender, request, self._quotas)
             case m.Claim():
                 return await store.write(ledger.claim, sender, request, self._quotas)
             case m.Check():
                 return await store.read(ledger.check, request)
             case m.Review():
-                standing = await store.read(ledger.standing, sender.family)
+                if self._masked:
+                    standing = await store.read(intake.standing, sender.family, request)
+                else:
+                    standing = await store.read(ledger.standing, sender.family)
                 if standing.edition != self._live.current.row.edition:
                     await self._live.refresh()
                 return standing
@@ -72,6 +81,8 @@ class Requests:
             case m.Translate():
                 target = self._live.current.plan.spaces[0]
                 return await store.read(_translation, request.space, target)
+            case m.Whiten() if self._masked and self._masked.public:
+                return self._masked.public.whitening
             case m.Ready():
                 await store.write(presence.set_ready, sender.device, request)
                 self._wake.set()

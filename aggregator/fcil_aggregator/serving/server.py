@@ -15,6 +15,7 @@ from fcil_aggregator.coordination import network_rounds
 from fcil_aggregator.coordination.coordinator import Coordinator
 from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.rounds import RoundRunner
+from fcil_aggregator.pooling import setup
 from fcil_aggregator.serving import tls
 from fcil_aggregator.serving.listener import Listener
 from fcil_aggregator.serving.membership import Membership
@@ -66,6 +67,7 @@ class Aggregator:
         with store.database.write() as db:
             self._identity = tls.Identity(settings, state, fleet.secret(db, "authority"))
             key = fleet.secret(db, "vouchers")
+            self._masked = setup.read(db)
             if not store.database.shared:  # The folder's lock shows that the others are gone.
                 cluster.sweep(db, self._id, float("inf"))
                 fleet.update(db, coordinator="")
@@ -74,7 +76,7 @@ class Aggregator:
         self.wake = asyncio.Event()
         """Set to have the store looked at now, not at the next tick."""
         self._tasks = BackgroundTasks()
-        requests = Requests(self._id, settings, store, live, key, self.wake)
+        requests = Requests(self._id, settings, store, live, key, self.wake, self._masked)
         self._sessions = Sessions(settings, store, live, self._tasks, requests)
         self._runner = RoundRunner(
             self._id, store, live, self._tasks, self._sessions.ask, settings.round_devices
@@ -167,7 +169,7 @@ class Aggregator:
             self._sessions.drop_all()
         if standing.is_coordinator and not self._coordinator:
             settings, store = self._settings, self._store
-            maker = HeadMaker(self._id, settings, store, self.live, self._runner)
+            maker = HeadMaker(self._id, settings, store, self.live, self._runner, self._masked)
             self._coordinator = Coordinator(
                 settings, store, self.live, maker, self._tasks, self.wake
             )

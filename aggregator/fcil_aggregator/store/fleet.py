@@ -73,6 +73,16 @@ class FleetRow(msgspec.Struct, frozen=True):
     revocations: int
     coordinator: str
     lease: int
+    helper: bytes | None = None
+    """In a masked fleet, the helper's public key."""
+    epsilon: float | None = None
+    whitening: bytes | None = None
+    directions: int | None = None
+    """With an ε: the digest of the whitening, and the length of a whitened view."""
+
+    @property
+    def is_masked(self) -> bool:
+        return self.helper is not None
 
     @property
     def is_decided(self) -> bool:
@@ -106,6 +116,10 @@ class _Changes(TypedDict, total=False):
     revocations: int
     coordinator: str
     lease: int
+    helper: bytes
+    epsilon: float
+    whitening: bytes
+    directions: int
 
 
 def read(db: sa.Connection) -> FleetRow:
@@ -136,6 +150,11 @@ def secret(db: sa.Connection, name: str) -> bytes:
     query = sa.select(schema.secrets.c.value).where(schema.secrets.c.name == name)
     value: bytes = db.execute(query).scalar_one()
     return value
+
+
+def set_secret(db: sa.Connection, name: str, value: bytes) -> None:
+    db.execute(sa.delete(schema.secrets).where(schema.secrets.c.name == name))
+    db.execute(sa.insert(schema.secrets), {"name": name, "value": value})
 
 
 def describe(data: bytes) -> ExtractorFile:

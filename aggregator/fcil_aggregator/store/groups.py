@@ -14,6 +14,8 @@ from fcil_proto.stored.records import StoredArray
 
 NO_CLASS = 0
 """The class id of a group that was withdrawn, or removed with its class."""
+BATCHES = "batch"
+"""The family of the groups that are batches of masked pieces."""
 _FLOATS, _CODES = b"f", b"q"
 _CHUNK = 500
 

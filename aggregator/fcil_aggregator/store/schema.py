@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-FORMAT = 2
+FORMAT = 3
 metadata = sa.MetaData()
 
 
@@ -57,6 +57,10 @@ fleet = sa.Table(
     _column("revocations", sa.Integer, 0),
     _column("coordinator", sa.Text, ""),
     _column("lease", sa.BigInteger, 0),
+    sa.Column("helper", sa.LargeBinary),
+    sa.Column("epsilon", sa.Double),
+    sa.Column("whitening", sa.LargeBinary),
+    sa.Column("directions", sa.Integer),
 )
 
 secrets = sa.Table(
@@ -220,6 +224,34 @@ ledger = sa.Table(
     _partial_index("ledger_left_out", "state <> 'kept'", "state", "family"),
     _partial_index("ledger_paired", "paired_dim > 0", "paired_space", "rank"),
     _partial_index("ledger_scored", "guesses IS NOT NULL", "seq"),
+    sqlite_autoincrement=True,
+)
+
+# In a masked fleet, what devices send. `pooling.pieces.Piece` describes the columns. The last
+# three are emptied once the piece's batch is unmasked.
+pieces = sa.Table(
+    "pieces",
+    metadata,
+    _long_serial("seq"),
+    _column("family", sa.Text),
+    _column("id", sa.LargeBinary),
+    _column("device", sa.Text),
+    _column("task", sa.Integer),
+    sa.Column("name", sa.Text),
+    sa.Column("key", sa.Text),
+    _column("revision", sa.Integer, 0),
+    _column("state", sa.Text),
+    _column("dropped", sa.Boolean, False),
+    _column("views", sa.Integer),
+    _column("images", sa.Integer),
+    sa.Column("batch", sa.LargeBinary),
+    _column("batch_pieces", sa.Integer, 0),
+    _column("label", sa.LargeBinary),
+    _column("box", sa.LargeBinary),
+    _column("masked", sa.LargeBinary),
+    sa.Index("pieces_by_id", "family", "id"),
+    sa.Index("pieces_by_state", "state", "family"),
+    sa.Index("pieces_by_batch", "batch"),
     sqlite_autoincrement=True,
 )
 

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import access, fleet, heads, maps
 from fcil_aggregator.store.database import damaged
+from fcil_learning.batching import PIECE_VIEWS
 from fcil_learning.methods import method_named
+from fcil_proto import limits
 from fcil_proto.head import Head
-from fcil_proto.messages import Notice, Plan, Transform
+from fcil_proto.messages import Masking, Notice, Plan, Transform
 from fcil_proto.vectors import is_standardised
 
 
@@ -24,6 +26,8 @@ class Offer:
     """The feature size of every space that the fleet has used or prepared for."""
     head: Head | None
     """The one in force."""
+    directions: int | None = field(default=None, kw_only=True)
+    """With an ε, the length of a whitened view."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,15 @@ def plan_for(name: str, transform: Transform, settings: Settings) -> Plan:
     method = method_named(name)
     groups = settings.groups or method.groups
     return Plan(name, transform, groups, method.bits, method.has_rounds, settings.heartbeat)
+
+
+def _masked(plan: Plan, row: fleet.FleetRow) -> Plan:
+    if row.helper is None:
+        return plan
+    # Noise is added once for each batch, so there a piece is as large as it can be.
+    views = PIECE_VIEWS if row.epsilon is None else limits.GROUP_VIEWS
+    masking = Masking(row.helper, views, row.epsilon, row.whitening or b"")
+    return replace(plan, rounds=False, masking=masking)
 
 
 def _notice(row: fleet.FleetRow) -> Notice:
@@ -56,7 +69,7 @@ def read_snapshot(db: sa.Connection, settings: Settings, last: Snapshot | None) 
         dims = {file.space: file.dim for file in files.values()}
         current = files.get(row.extractor or "")
         plan = replace(
-            plan_for(row.method, row.transform, settings),
+            _masked(plan_for(row.method, row.transform, settings), row),
             extractor=current,
             upgrade=files.get(row.upgrade or ""),
             spaces=tuple(maps.routes(db, current.space)) if current else (),
@@ -71,4 +84,5 @@ def read_snapshot(db: sa.Connection, settings: Settings, last: Snapshot | None) 
         last.head if last and last.row.head == row.head else heads.load(db, row.head),
         row,
         last.revoked if last and last.row.revocations == row.revocations else access.revoked(db),
+        directions=row.directions,
     )

@@ -28,6 +28,11 @@ def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
     if file.sha256 == row.extractor:
         return True
     _require_no_pin(row)
+    if row.epsilon is not None and file.space != fleet.extractors(db)[row.extractor or ""].space:
+        raise InputError(
+            "With differential privacy each image enters one sum, so none can be paired under a "
+            "second extractor. Start a new fleet for this one."
+        )
     if row.stage in (Stage.MOVE, Stage.MOVE_THEN_REFINE) and row.upgrade != file.sha256:
         raise InputError("Another upgrade is under way. End it with `upgrade --rollback` first.")
     fleet.add_extractor(db, file, data)

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fcil_edge.cli import serving
+from fcil_edge.cli import privacy_options, serving
 from fcil_edge.inference.providers import PROVIDERS
 from fcil_proto.commands.running import positive, run
 
@@ -14,6 +14,7 @@ _MODULES = {
     "teaching": ("learn", "correct", "unlearn", "progress", "sync"),
     "predicting": ("predict", "evaluate"),
     "bench": ("bench",),
+    "features": ("features",),
 }
 
 
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             add("--name", default="", help="what the operator sees this device as")
             add("--timeout", type=float, default=300, metavar="SECONDS", help="(default: 300)")
             add("--no-rounds", action="store_true", help="share group means, but no updates")
+            privacy_options.add_to(sub)
         if online or name == "progress":
             add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
         if online and name != "sync":
@@ -73,5 +75,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     bench = command("bench", "measure this device, with the extractor in --state or --extractor")
     bench.add_argument("--classes", type=positive, default=100, metavar="N", help="(default: 100)")
     bench.add_argument("--images", type=positive, default=200, metavar="N", help="(default: 200)")
+    summary = "write the features of images to a .npy file"
+    add = commands.add_parser("features", help=summary, description=summary).add_argument
+    add("paths", nargs="+", **paths)
+    add("--extractor", type=Path, required=True, metavar="FILE")
+    add("-o", "--output", type=Path, required=True, metavar="FILE.npy")
+    add("--most", type=positive, metavar="N", help="take an even sample of this many")
+    add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
+    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
     serving.add_command(commands)
     run(parser, "cpu", argv)

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from fcil_edge.cli import privacy_options
+from fcil_edge.inference.providers import PROVIDERS
 from fcil_proto.commands.running import positive
 
 _SUMMARY = "serve this device over HTTP, with a page that teaches it from a camera"
@@ -37,10 +39,11 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--address", metavar="HOST:PORT", help="the aggregator's new address")
     add("--name", default="", help="what the operator and the page call this device")
     add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add("--provider", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
+    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
     add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
     add("--no-rounds", action="store_false", dest="rounds", help="share means, but no updates")
     add("--pace", type=float, default=10, metavar="SECONDS", help="between new heads (10)")
+    privacy_options.add_to(parser)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -58,6 +61,6 @@ def _serve(arguments: argparse.Namespace) -> None:
         tls_key=arguments.tls_key,
         name=arguments.name,
     )
-    options = {key: getattr(arguments, key) for key in _DEVICE_OPTIONS}
+    options = {key: getattr(arguments, key) for key in (*_DEVICE_OPTIONS, *privacy_options.NAMES)}
     with Device(arguments.state, arguments.join, space=arguments.space, **options) as device:
         serve(device, arguments.state, settings)

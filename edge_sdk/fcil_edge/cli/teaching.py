@@ -5,6 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
+from fcil_edge.cli import privacy_options
 from fcil_edge.cli.inputs import existing_state, images_at, labelled_images, note
 from fcil_edge.device import Device
 from fcil_edge.storage.store import DeviceStore
@@ -23,11 +24,25 @@ _REASONS = {
     "rollback": "not in the head, which the operator has rolled back",
     "untrained": "not in the head, since no device has trained on them yet",
     "extractor": "not in this device's head, since it cannot run the fleet's new extractor",
+    "unfilled": "waiting for other devices to teach the class, to fill a batch",
+    "helper": "waiting, since the aggregator cannot reach the helper",
+    "refused": "refused by the helper. Ask its operator for a new code",
+    "impossible": "set aside, since some device sent garbage into their batch",
+    "withdrawn": "out of the head, since a piece of their batch was taken back",
+    "full": "not in the head, since the fleet has no room for the class",
 }
 
 
 def _open(arguments: Namespace) -> Device:
-    passed_on = "extractor", "address", "name", "threads", "provider", "floor"
+    passed_on = (
+        "extractor",
+        "address",
+        "name",
+        "threads",
+        "provider",
+        "floor",
+        *privacy_options.NAMES,
+    )
     options: dict[str, Any] = {key: getattr(arguments, key) for key in passed_on}
     rounds = not arguments.no_rounds
     return Device(arguments.state, arguments.join, rounds=rounds, background=False, **options)
@@ -92,6 +107,8 @@ def _describe_change(verb: str, result: Changed) -> str:
         sentences.append(
             f"{result.others_withdrawn} others were in the same groups, and leave the fleet too."
         )
+    if views := result.other_views_withdrawn:
+        sentences.append(f"{views} other views were in the same batches, and leave it too.")
     return " ".join(sentences)
 
 

@@ -113,6 +113,7 @@ async def status(call: Call[schemas.Options]) -> schemas.Status:
         return schemas.Status(
             name=call.device_name,
             has_fleet=device.has_fleet,
+            is_masked=device.is_masked,
             online=device.online,
             floor=device.floor,
             classes=device.classes,

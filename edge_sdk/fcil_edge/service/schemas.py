@@ -122,6 +122,7 @@ class Status(Struct):
 
     name: str
     has_fleet: bool
+    is_masked: bool
     online: bool
     floor: int
     classes: list[str]

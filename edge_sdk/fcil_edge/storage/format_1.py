@@ -15,6 +15,7 @@ from fcil_edge.storage.records import (
     Delivery,
     FleetRecord,
     Identity,
+    Pins,
     Spending,
     Stage,
     StoredPlan,
@@ -27,10 +28,14 @@ from fcil_proto.stored import format_1
 _TABLES = "vectors", "features", "images", "contributions", "classes", "blobs"
 
 
+class _Plan(StoredPlan, frozen=True):
+    method: str = ""
+
+
 class _Memory(msgspec.Struct):
     """What format 1's one record held besides the fields of `Identity`."""
 
-    plan: StoredPlan | None = None
+    plan: _Plan | None = None
     space: str | None = None
     spent: int = 0
     spent_since: float = 0.0
@@ -69,7 +74,8 @@ def _move_memory(db: sqlite3.Connection, data: bytes) -> bytes:
     """Returns the salt."""
     identity = msgspec.msgpack.decode(data, type=Identity)
     memory = msgspec.msgpack.decode(data, type=_Memory)
-    records.write(db, "identity", identity)
+    pins = Pins(memory.plan.method) if memory.plan else None
+    records.write(db, "identity", msgspec.structs.replace(identity, pins=pins))
     records.write(db, "fleet", FleetRecord(memory.plan, memory.space))
     records.write(db, "spending", Spending(memory.spent, memory.spent_since))
     return identity.salt

@@ -1,9 +1,10 @@
-"""The records of format 2. None is a message, and a change to one needs a migration."""
+"""The records of the present format. None is a message, and a change to one needs a migration."""
 
 import enum
 import sqlite3
 import zlib
 from collections.abc import Iterable
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -64,12 +65,27 @@ class StoredCredential(Record, frozen=True):
 
 
 class StoredCode(Record, frozen=True, array_like=True):
-    """The fields of a join code."""
+    """The fields of a join code that say how to connect."""
 
     url: str
     secret: bytes
     authority: bytes = b""
     hostname: str = ""
+
+
+class Pins(Record, frozen=True):
+    """The method and the privacy that the device has agreed to."""
+
+    method: str
+    is_masked: bool = False
+    epsilon: float | None = None
+
+
+class StoredHelper(Record, frozen=True):
+    """The fields of a helper code."""
+
+    key: bytes
+    secret: bytes
 
 
 class Identity(Record, frozen=True):
@@ -87,6 +103,11 @@ class Identity(Record, frozen=True):
     """A code that has not been used yet."""
     code_hash: bytes = b""
     authority: bytes = b""
+    pins: Pins | None = None
+    """From the join code or, if that had none, from the first plan."""
+    epsilon: float | None = None
+    """The owner's own limit, which takes the place of that in `pins`."""
+    helper: StoredHelper | None = None
 
     def __repr__(self) -> str:
         return "Identity(...)"
@@ -95,6 +116,10 @@ class Identity(Record, frozen=True):
     def next_code(self) -> StoredCode | None:
         """The code for the next link, or None if the device has no fleet."""
         return self.offered or self.code
+
+    def least_views(self, floor: int) -> int:
+        """The fewest that are shared at a time. In a masked fleet, batches reach the floor."""
+        return 1 if self.helper else floor
 
 
 class StoredFile(Record, frozen=True):
@@ -154,6 +179,15 @@ class Spending(Record, frozen=True):
     """When the clock was first seen to be before `since`."""
 
 
+class PieceTerms(Record, frozen=True, array_like=True):
+    """What a piece was made under."""
+
+    floor: int
+    word_bytes: Literal[4, 8]
+    epsilon: float | None
+    whitening: bytes
+
+
 class ContributedClass(Record, frozen=True, array_like=True):
     name: str
     groups: tuple[int, ...]
@@ -169,6 +203,8 @@ class Contribution(Record, frozen=True, tag="contribution"):
     claims: tuple[bytes, ...] = ()
     origins: tuple[int, ...] = ()
     """The origin of each claim."""
+    is_masked: bool = False
+    """Its groups are pieces, whose means must never be sent."""
 
     @property
     def groups(self) -> list[int]:

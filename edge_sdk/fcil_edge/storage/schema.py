@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from fcil_edge.storage import format_1
 
-FORMAT = 2
+FORMAT = 3
 
 _FORMAT_2 = """
 CREATE TABLE records (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL);
@@ -63,25 +63,41 @@ CREATE INDEX entries_by_stage ON entries (stage, task)
 """
 
 
-def _create_format_2(db: sqlite3.Connection) -> None:
+_ADDED_IN_FORMAT_3 = """
+CREATE TABLE pieces (
+    group_number INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, batch INTEGER,
+    batch_views INTEGER, terms BLOB NOT NULL, total BLOB NOT NULL);
+CREATE INDEX pieces_by_batch ON pieces (batch)
+"""
+
+
+def _run(db: sqlite3.Connection, script: str) -> None:
     # `executescript` would commit the transaction that is open.
-    for statement in _FORMAT_2.split(";"):
+    for statement in script.split(";"):
         db.execute(statement)
 
 
 def _from_format_1(db: sqlite3.Connection) -> None:
     format_1.set_tables_aside(db)
-    _create_format_2(db)
+    _run(db, _FORMAT_2)
     format_1.move_contents(db)
 
 
-_MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_format_1}
+def _from_format_2(db: sqlite3.Connection) -> None:
+    _run(db, _ADDED_IN_FORMAT_3)
+
+
+_MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
+    1: _from_format_1,
+    2: _from_format_2,
+}
 """Each takes a database from its format to the next."""
 
 
 def create(db: sqlite3.Connection) -> None:
     """Lay out a new database, in the caller's transaction."""
-    _create_format_2(db)
+    _run(db, _FORMAT_2)
+    _run(db, _ADDED_IN_FORMAT_3)
     db.execute(f"PRAGMA user_version = {FORMAT}")
 
 

@@ -14,7 +14,7 @@ from fcil_edge.storage.store import DeviceStore
 from fcil_proto import limits
 from fcil_proto.codec import encode
 from fcil_proto.errors import BudgetError, InputError, StateError
-from fcil_proto.messages import Fetch, Message, Pull, Translate
+from fcil_proto.messages import Fetch, Message, Pull, Translate, Whiten
 from fcil_proto.meter import Meter
 
 _DAY = 86400
@@ -64,7 +64,7 @@ class Account(Meter):
 
     def within_budget(self, message: Message) -> Message:
         """The request as it is to be sent. Raises BudgetError if it cannot be paid for."""
-        if isinstance(message, Pull | Translate):
+        if isinstance(message, Pull | Translate | Whiten):
             self.afford(_REQUEST_BYTES)
             # The aggregator holds back an answer that is longer than this.
             return replace(message, limit=min(max(self._left() - _REQUEST_BYTES, 0), 2**31 - 1))

@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import astuple, replace
 
-from fcil_edge.storage.records import Identity, StoredCode, StoredCredential
+from fcil_edge.storage.records import Identity, Pins, StoredCode, StoredCredential
 from fcil_proto.errors import InputError, RefusedError
 from fcil_proto.joincode import JoinCode, to_url
-from fcil_proto.messages import Credential, Hello, Refusal, Welcome
+from fcil_proto.messages import MASKED_SUMS, Credential, Hello, Refusal, Welcome
 
 
 def with_code(identity: Identity, join: str | None, address: str | None) -> Identity:
@@ -17,7 +17,12 @@ def with_code(identity: Identity, join: str | None, address: str | None) -> Iden
         code = JoinCode.parse(join)
         code_hash = hashlib.sha256(code.text().encode()).digest()
         if code_hash != identity.code_hash:
-            identity = replace(identity, offered=StoredCode(*astuple(code)), code_hash=code_hash)
+            offered = StoredCode(code.url, code.secret, code.authority, code.hostname)
+            identity = replace(identity, offered=offered, code_hash=code_hash)
+            # A member keeps its pins: a new code is no way for an aggregator to get more.
+            if not (identity.code and identity.pins):
+                pins = Pins(code.method, code.is_masked, code.epsilon) if code.method else None
+                identity = replace(identity, pins=pins)
     if not address:
         return identity
     known = identity.next_code
@@ -51,7 +56,7 @@ def hello(
         connections=identity.connections,
         receipt=receipt,
         name=name,
-        features=features,
+        features=(*features, MASKED_SUMS),
         have=have,
     )
 

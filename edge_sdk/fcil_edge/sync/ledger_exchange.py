@@ -7,15 +7,15 @@ from fcil_proto import limits
 from fcil_proto.errors import RefusedError
 from fcil_proto.messages import (
     Ack,
-    Amend,
     Check,
     Claim,
-    Contribute,
+    LedgerEntry,
     Message,
     Missing,
     Plan,
     Refusal,
     Translate,
+    Whiten,
 )
 
 _log = logging.getLogger("fcil_edge")
@@ -60,16 +60,18 @@ class LedgerExchange:
         self._outbox.offer_again()
         self._is_due = True
 
-    @property
-    def refusal(self) -> RefusedError | None:
-        """Why an entry is not in the ledger, if one is not."""
-        return next(iter(self._refused.values()), None)
+    def refusal(self, plan: Plan) -> RefusedError | None:
+        """Why something that could be shared is not in the ledger, if it is not."""
+        obstacle = self._outbox.obstacle(plan) if plan.masking else None
+        return next(iter(self._refused.values()), obstacle)
 
     def next_request(self, plan: Plan) -> Message | None:
         if self._unchecked is not None:
             return Check(tuple(self._unchecked[: limits.CHECKED_ENTRIES]))
         if not self._is_due:
             return None
+        if plan.masking and self._outbox.needs_whitening(plan):
+            return Whiten()
         if entry := self._outbox.next_entry(plan, self._refused):
             return entry
         if space := self._outbox.space_to_translate():
@@ -90,12 +92,12 @@ class LedgerExchange:
             self._outbox.mark_missing(self._missing, self._check_receipt, self._checked_task)
             self._is_due = True
 
-    def on_ack(self, asked: Contribute | Amend, ack: Ack) -> None:
+    def on_ack(self, asked: LedgerEntry, ack: Ack) -> None:
         if ack.no_room:
             _log.warning("Some classes are held, since the fleet has no room. %s", ack.reason)
         self._outbox.acknowledge(asked, ack)
 
-    def on_refusal(self, asked: Claim | Contribute | Amend, refusal: Refusal) -> None:
+    def on_refusal(self, asked: Claim | LedgerEntry, refusal: Refusal) -> None:
         _log.warning("An entry was refused, and what it holds is kept: %s", refusal.reason)
         if self._outbox.note_refusal(asked, refusal):
             self._refused[asked.id] = RefusedError(refusal.code, refusal.reason)

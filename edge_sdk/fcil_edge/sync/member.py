@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fcil_edge.storage.records import Identity
-from fcil_proto.errors import ExtractorError
+from fcil_proto.errors import ExtractorError, RefusedError
 from fcil_proto.head import Head
 from fcil_proto.messages import (
     Ack,
-    Amend,
     Claim,
-    Contribute,
     ExtractorFile,
+    LedgerEntry,
     Plan,
     Refusal,
     Standing,
     Translation,
+    Whitening,
 )
 
 
@@ -38,14 +38,14 @@ class Outbox(Protocol):
     def offer_again(self) -> None:
         """Have `next_entry` offer the groups for which there was no room."""
 
-    def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | Contribute | Amend | None:
+    def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | LedgerEntry | None:
         """The next to send, but for the ids in `skip`. It is the same until it is answered."""
 
     def settle_claim(self, claim: Claim, taken: Collection[bytes]) -> None: ...
 
-    def acknowledge(self, entry: Contribute | Amend, ack: Ack) -> None: ...
+    def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None: ...
 
-    def note_refusal(self, entry: Claim | Contribute | Amend, refusal: Refusal) -> bool:
+    def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
         """Returns whether the entry is kept, to be tried again."""
 
     def acknowledged(self) -> Sequence[bytes]:
@@ -63,6 +63,18 @@ class Outbox(Protocol):
     def space_to_translate(self) -> str | None: ...
 
     def translate(self, space: str, translation: Translation) -> None: ...
+
+    # Only in a masked fleet
+
+    def obstacle(self, plan: Plan) -> RefusedError | None:
+        """Why what the device holds cannot be masked, if it cannot."""
+
+    def needs_whitening(self, plan: Plan) -> bool: ...
+
+    def save_whitening(self, whitening: Whitening) -> None: ...
+
+    def pieces_without_batch(self) -> Sequence[bytes]:
+        """The ids of those to ask about in a `Review`."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,8 @@ class Member(Protocol):
 
     def save_identity(self, identity: Identity) -> None: ...
 
-    def save_plan(self, plan: Plan) -> None: ...
+    def save_plan(self, plan: Plan) -> None:
+        """Raises RefusedError if it would reveal more than the device has agreed to."""
 
     def save_head(self, head: Head) -> None: ...
 

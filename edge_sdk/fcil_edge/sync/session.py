@@ -158,8 +158,10 @@ class ClientSession:
         self._begin_pass()
 
     def _on_plan(self, plan: m.Plan) -> None:
-        self.plan, self._unwanted_tag, self._resume_at = plan, 0, 0
+        if plan.masking:  # No update leaves a masked device, whatever it is told.
+            plan = replace(plan, rounds=False)
         self._member.save_plan(plan)
+        self.plan, self._unwanted_tag, self._resume_at = plan, 0, 0
         self._ledger.retry_refused()
 
     def _on_message(self, message: m.Message, now: float) -> None:
@@ -174,6 +176,8 @@ class ClientSession:
             case m.Train():
                 self._link_head = Head(message.model, self._link_head)
                 self._actions.append(AnswerRound(message, self._link_head, self.plan))
+            case m.TrainNetwork() if self.plan.masking:
+                self._actions.append(Send(m.Update(message.token)))
             case m.TrainNetwork():
                 self._actions.append(AnswerRound(message, None, self.plan))
             case m.Refusal():
@@ -196,11 +200,13 @@ class ClientSession:
                 self._ledger.on_missing(asked, answer)
             case m.Claim() as asked, m.Claimed(taken):
                 self._member.outbox.settle_claim(asked, taken)
-            case (m.Contribute() | m.Amend()) as asked, m.Ack():
+            case (m.Contribute() | m.Pool() | m.Amend()) as asked, m.Ack():
                 self._ledger.on_ack(asked, answer)
                 self._ready_for = self._released_before = None
             case m.Translate(space), m.Translation():
                 self._member.outbox.translate(space, answer)
+            case m.Whiten(), m.Whitening():
+                self._member.outbox.save_whitening(answer)
             case (m.Ready() | m.Poll()) as asked, m.Status():
                 if isinstance(asked, m.Ready):
                     self._ready_for = asked.task
@@ -229,7 +235,7 @@ class ClientSession:
             self._must_poll, self._ready_for = False, None
             self.requests.advance(Stage.POLLING, Stage.SHARING)
             self.requests.advance(Stage.WAITING, Stage.SHARING)
-        elif isinstance(asked, m.Claim | m.Contribute | m.Amend) and refusal.code != "revoked":
+        elif isinstance(asked, m.Claim | m.LedgerEntry) and refusal.code != "revoked":
             self._ledger.on_refusal(asked, refusal)
             if refusal.code == "malformed":
                 raise RefusedError(refusal.code, refusal.reason)
@@ -281,7 +287,7 @@ class ClientSession:
         if asked := self._ledger.next_request(plan):
             return self._shortened(asked, plan)
         task = self._member.outbox.last_task()
-        self.requests.note_shared(task, self._ledger.refusal)
+        self.requests.note_shared(task, self._ledger.refusal(plan))
         if task is not None and task >= self.notice.rounds_from and task != self._ready_for:
             return m.Ready(task, self._member.is_willing(plan))
         if plan.extractor:  # Without one, the plan may be out of date, so even a share polls.
@@ -309,7 +315,7 @@ class ClientSession:
             self._released_before = notice.rounds_from
         if notice.edition != self._reviewed_edition:
             if notice.edition:
-                return m.Review()
+                return m.Review(tuple(member.outbox.pieces_without_batch()) if plan.masking else ())
             self._on_standing(m.Standing(0))
         decided, head = self.requests.decided(notice.tasks), member.head
         is_stuck = self._extractors.lacks_fleets(plan)

@@ -7,6 +7,7 @@ from fcil_edge.storage import groups, pairings
 from fcil_edge.storage.extractor_cache import ExtractorCache
 from fcil_edge.storage.records import Identity, StoredPlan
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.sync.consent import Consent
 from fcil_edge.sync.member import Equipment
 from fcil_edge.sync.rounds import Rounds
 from fcil_edge.sync.stored_outbox import StoredOutbox
@@ -27,9 +28,10 @@ class StoredMember:
         classifier: LiveClassifier,
         outbox: StoredOutbox,
         rounds: Rounds,
+        consent: Consent | None = None,
     ) -> None:
         self._store, self._extractors, self._classifier = store, extractors, classifier
-        self.outbox, self._rounds = outbox, rounds
+        self.outbox, self._rounds, self._consent = outbox, rounds, consent or Consent()
 
     @property
     def identity(self) -> Identity:
@@ -48,6 +50,7 @@ class StoredMember:
 
     def save_plan(self, plan: Plan) -> None:
         stored = msgspec.convert(plan, StoredPlan, from_attributes=True)
+        self._store.save_identity(self._consent.agreed(self._store.identity, plan))
         with self._store.transaction() as db:
             if stored != self._store.fleet.plan:
                 self._store.save_fleet(replace(self._store.fleet, plan=stored))

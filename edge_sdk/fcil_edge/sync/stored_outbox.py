@@ -4,11 +4,12 @@ import hashlib
 import logging
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from fcil_edge.storage import entries, groups, images, views
+from fcil_edge.storage import entries, groups, images, pieces, views
 from fcil_edge.storage.entries import Entry
 from fcil_edge.storage.groups import Group
 from fcil_edge.storage.queries import pages
@@ -22,13 +23,30 @@ from fcil_edge.storage.records import (
     Stage,
 )
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.sync.consent import helper_problem
 from fcil_edge.sync.entry_messages import message_of
 from fcil_edge.teaching import spaces
 from fcil_edge.teaching.grouping import Grouping
 from fcil_edge.teaching.live_classifier import LiveClassifier
+from fcil_learning.whitening import Whitener, digest_of
 from fcil_proto import limits
-from fcil_proto.messages import Ack, Amend, Claim, Contribute, Plan, Refusal, Translation
+from fcil_proto.errors import ProtocolError, RefusedError
+from fcil_proto.messages import (
+    Ack,
+    Claim,
+    Contribute,
+    LedgerEntry,
+    Plan,
+    Pool,
+    Refusal,
+    Translation,
+    Whitening,
+)
 from fcil_proto.names import name_key
+from fcil_proto.stored.records import StoredArray
+
+if TYPE_CHECKING:
+    from fcil_edge.sync.sealing import Sealer
 
 _log = logging.getLogger("fcil_edge")
 _ANY_TASK = 2**31
@@ -54,12 +72,17 @@ class StoredOutbox:
         self._keeps_features = False
         self._to_offer: list[int] = []
         self._sent: Entry | None = None
+        self._wanted_whitening = b""
         self.is_frugal = False
         """Set while the disk is nearly full: each step then frees more than it writes."""
 
     @property
     def receipt(self) -> bytes:
         return self._store.fleet.receipt
+
+    @property
+    def _least_views(self) -> int:
+        return self._store.identity.least_views(self._floor)
 
     def begin_link(self) -> None:
         with self._store.transaction() as db:
@@ -80,15 +103,24 @@ class StoredOutbox:
 
     # Making entries
 
-    def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | Contribute | Amend | None:
+    def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | LedgerEntry | None:
         self._keeps_features = self._rounds and plan.rounds
+        if helper_problem(self._store.identity, plan):
+            return None
         with self._store.transaction() as db:
             entry = self._sent = self._choose(db, plan, skip)
             if entry is None:
                 return None
             if entry.stage == Stage.UNCLAIMED and isinstance(entry.record, Contribution):
                 return Claim(entry.id, entry.record.claims)
-            return message_of(db, entry, self.receipt)
+            return message_of(db, entry, self.receipt, self._sealer() if plan.masking else None)
+
+    def _sealer(self) -> "Sealer":
+        from fcil_edge.sync.sealing import Sealer  # It needs the `masked` extra.
+
+        identity = self._store.identity
+        assert identity.helper is not None
+        return Sealer(identity.helper, identity.salt)
 
     def _choose(self, db: sqlite3.Connection, plan: Plan, skip: Collection[bytes]) -> Entry | None:
         refused = []
@@ -99,9 +131,11 @@ class StoredOutbox:
             elif isinstance(entry.record, Amendment):
                 # One that is made afresh suits the plan as it is now, and outranks this one.
                 self._discard(db, entry)
-            else:
+            elif entry.record.is_masked == (plan.masking is not None):
                 return entry
-        if made := self._make_amendment(db, plan) or self._make_offer(db, plan):
+        if made := self._make_amendment(db, plan):
+            return made
+        if not plan.masking and (made := self._make_offer(db, plan)):
             return made
         # Claims are given back in the order in which they were taken, so one waits at a time.
         if any(entry.stage == Stage.UNCLAIMED for entry in refused):
@@ -119,7 +153,7 @@ class StoredOutbox:
         known = {file.space for file in (plan.extractor, plan.upgrade) if file} | {*plan.spaces}
 
         def kind(group: Group) -> tuple[bool, str | None]:
-            is_paired = not group.is_withdrawn and group.later_space in known
+            is_paired = not group.is_withdrawn and group.later_space in known and not plan.masking
             return not group.is_withdrawn, group.later_space if is_paired else None
 
         # Withdrawals go first and alone, since they are accepted even past the device's quota.
@@ -164,7 +198,9 @@ class StoredOutbox:
     def _make_contribution(self, db: sqlite3.Connection, plan: Plan) -> Entry | None:
         store = self._store
         if store.fleet.plan:
-            spaces.drop_useless_pairs(db, store.fleet.plan, self._floor)
+            spaces.drop_useless_pairs(db, store.fleet.plan, self._least_views)
+        if self._has_no_whitening(db, plan):
+            return None
         grouping = Grouping(db, plan, self._floor, store.identity.salt, frugal=self.is_frugal)
         made = grouping.make(self._last_sum)
         if made is None:
@@ -172,7 +208,7 @@ class StoredOutbox:
             return None
         claims = entries.take_claims(db, sorted(made.origins)[: limits.CLAIMS])
         parts = made.space, made.paired_space, plan.bits, made.classes
-        record = Contribution(*parts, tuple(claims.values()), tuple(claims))
+        record = Contribution(*parts, tuple(claims.values()), tuple(claims), bool(plan.masking))
         # Any copy of the folder that holds these images would have to end this link to send them.
         is_fresh = min(made.origins) > self._last_earlier_origin
         stage = Stage.UNSENT if is_fresh else Stage.UNCLAIMED
@@ -209,9 +245,11 @@ class StoredOutbox:
             entries.delete(db, entry.number)
             self._classifier.invalidate_on_commit()
 
-    def acknowledge(self, entry: Contribute | Amend, ack: Ack) -> None:
+    def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None:
         stored, store = self._answered(entry.id), self._store
         record = stored.record
+        if isinstance(entry, Pool):  # A group that finds no room is offered again, as its mean.
+            ack = replace(ack, no_room=())
         with store.transaction() as db:
             store.save_fleet(replace(store.fleet, receipt=ack.receipt))
             entries.set_stage(db, stored.number, Stage.ACKNOWLEDGED, ack.task)
@@ -243,8 +281,8 @@ class StoredOutbox:
             groups.mark_changed(db, [g.number for g in found if g.revision or g.key != key])
         return lacking
 
-    def note_refusal(self, entry: Claim | Contribute | Amend, refusal: Refusal) -> bool:
-        if refusal.code != "cloned" or not isinstance(entry, Contribute):
+    def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
+        if refusal.code != "cloned" or not isinstance(entry, Contribute | Pool):
             return True
         # The means have left the device, so their images can be in no other group.
         stored = self._answered(entry.id)
@@ -282,12 +320,44 @@ class StoredOutbox:
                 groups.delete_features(db, page)
 
     def space_to_translate(self) -> str | None:
-        return spaces.space_to_translate(self._store, self._floor)
+        return spaces.space_to_translate(self._store, self._least_views)
 
     def translate(self, space: str, translation: Translation) -> None:
         with self._store.transaction():
             spaces.translate(self._store, space, translation)
             self._classifier.invalidate_on_commit()
+
+    # Only in a masked fleet
+
+    def obstacle(self, plan: Plan) -> RefusedError | None:
+        if (problem := helper_problem(self._store.identity, plan)) is None:
+            return None
+        with self._store.transaction() as db:
+            return problem if views.held_classes(db) or entries.unacknowledged(db) else None
+
+    def needs_whitening(self, plan: Plan) -> bool:
+        """A device that only listens does without."""
+        self._wanted_whitening = plan.masking.whitening if plan.masking else b""
+        with self._store.transaction() as db:
+            return self._has_no_whitening(db, plan) and bool(views.held_classes(db))
+
+    def _has_no_whitening(self, db: sqlite3.Connection, plan: Plan) -> bool:
+        if plan.masking is None or plan.masking.epsilon is None:
+            return False
+        return pieces.whitening_digest(db) != plan.masking.whitening
+
+    def save_whitening(self, whitening: Whitening) -> None:
+        # The helper sums only pieces that name one whitening, so no device can be given its own.
+        if digest_of(whitening) != self._wanted_whitening:
+            raise ProtocolError("The aggregator sent another whitening than its plan names.")
+        Whitener(whitening)
+        arrays = whitening.centre, whitening.scale, whitening.matrix
+        with self._store.transaction() as db:
+            pieces.save_whitening(db, self._wanted_whitening, list(map(StoredArray.of, arrays)))
+
+    def pieces_without_batch(self) -> Sequence[bytes]:
+        with self._store.transaction() as db:
+            return pieces.without_batch(db, limits.CHECKED_ENTRIES)
 
 
 def _groups_at_once(plan: Plan) -> int:

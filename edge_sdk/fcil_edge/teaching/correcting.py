@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fcil_edge.storage import groups, images
+from fcil_edge.storage import groups, images, pieces
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
@@ -95,6 +95,7 @@ class ChangeCall:
         with self._store.transaction() as db:
             gone = [item for item in groups.numbered(db, list(self._named)) if item.is_withdrawn]
             groups.delete_features(db, [group.number for group in gone])
+            self._result.other_views_withdrawn = pieces.other_views(db, self._named)
         self._result.others_withdrawn = sum(
             max(group.images - self._named[group.number], 0) for group in gone
         )

@@ -1,4 +1,7 @@
-"""Turning held views into groups: disjoint, and none below the privacy floor."""
+"""Turning held views into groups: disjoint, and none below the privacy floor.
+
+In a masked fleet they are pieces, which may be smaller: the helper holds batches to the floor.
+"""
 
 import hashlib
 import sqlite3
@@ -10,11 +13,12 @@ from itertools import chain, islice
 
 import numpy as np
 
-from fcil_edge.storage import groups, images, views
+from fcil_edge.storage import groups, images, pieces, views
 from fcil_edge.storage.groups import NewGroup
 from fcil_edge.storage.queries import pages
 from fcil_edge.storage.records import ContributedClass, to_rows
 from fcil_edge.storage.views import HeldClass
+from fcil_edge.teaching.piece_maker import PieceMaker
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.head import transform
@@ -77,6 +81,8 @@ class Grouping:
     ) -> None:
         self._db, self._plan, self._floor, self._salt = db, plan, floor, salt
         self._frugal = frugal
+        self._pieces: PieceMaker | None = None
+        self._least = 1 if plan.masking else floor
         self._group_ids: list[bytes] = []
         self._origins: set[int] = set()
 
@@ -85,19 +91,26 @@ class Grouping:
         ready = [
             held
             for held in views.held_classes(self._db, last_sum)
-            if held.views >= self._floor and held.space in self._plan.spaces
+            if held.views >= self._least and held.space in self._plan.spaces
         ]
         if not ready:
             return None
         spaces = ready[0].space, ready[0].paired_space
-        group_bytes = views.values_in_sum(self._db, *spaces) * self._plan.bits // 8 + 32
+        bits: int = self._plan.bits
+        if self._plan.masking:
+            self._pieces = PieceMaker(
+                self._db, self._plan.transform, self._plan.masking, self._floor
+            )
+            bits = 8 * self._pieces.terms.word_bytes
+        group_bytes = views.values_in_sum(self._db, *spaces) * bits // 8 + 32
         names = images.class_names(self._db)
         classes: list[ContributedClass] = []
         taken = 0
         for held in (held for held in ready if (held.space, held.paired_space) == spaces):
             size = self._part_size(held.views)
             fitting = limits.REQUEST_BYTES // 2 // group_bytes
-            count = min(size // self._floor, self._plan.groups, fitting)
+            wanted = -(-size // self._pieces.views) if self._pieces else size // self._floor
+            count = min(wanted, self._plan.groups, fitting)
             total, taken = len(self._group_ids) + count, taken + size
             is_full = (
                 total > limits.GROUPS
@@ -110,7 +123,7 @@ class Grouping:
         return Grouped(*spaces, tuple(classes), self._group_ids, self._origins)
 
     def _part_size(self, held: int) -> int:
-        parts = max(1, held // max(1 if self._frugal else _PART_VIEWS, self._floor))
+        parts = max(1, held // max(1 if self._frugal else _PART_VIEWS, self._least))
         return min(-(-held // parts), limits.CLAIMS)
 
     def _group(self, held: HeldClass, size: int, count: int) -> tuple[int, ...]:
@@ -128,10 +141,9 @@ class Grouping:
         # In the order of their hashes, so neighbouring frames of a video are in different groups.
         order = sorted(sums, key=lambda view: min(hashes[view]))
         parts = [[order[n] for n in part] for part in np.array_split(range(len(order)), count)]
-        means = {
-            space: self._means(space, [[sums[view] for view in part] for part in parts])
-            for space in filter(None, (held.space, held.paired_space))
-        }
+        spaces = list(filter(None, (held.space, held.paired_space)))
+        part_sums = [[sums[view] for view in part] for part in parts]
+        means = {space: self._means(space, part_sums) for space in spaces}
         guesses = views.guesses(db, order)
         made = []
         for index, members in enumerate(parts):
@@ -144,12 +156,19 @@ class Grouping:
                     members,
                     {sum_id: 1 / len(hashes[view]) for view in members for sum_id, _ in sums[view]},
                     len(content),
-                    dict(scored) if scored.total() >= self._floor else {},
+                    dict(scored) if scored.total() >= self._floor and not self._pieces else {},
                     {space: own[index] for space, own in means.items()},
                 )
             )
         self._group_ids += [group.id for group in made]
-        return groups.add(db, held.key, held.space, held.paired_space, made)
+        numbers = groups.add(db, held.key, held.space, held.paired_space, made)
+        if self._pieces:
+            every_view = list(chain.from_iterable(part_sums))
+            rows = [view_means(db, space, self._plan.transform, every_view) for space in spaces]
+            summed = self._pieces.make(rows, list(map(len, parts)))
+            for number, piece in zip(numbers, summed, strict=True):
+                pieces.add(db, number, piece)
+        return numbers
 
     def _means(self, space: str, parts: list[list[ViewSums]]) -> list[Floats]:
         """For each part, the mean of its views."""

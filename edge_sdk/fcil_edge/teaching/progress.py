@@ -34,7 +34,9 @@ def progress(store: DeviceStore, floor: int) -> dict[str, Progress]:
         return {
             names[key]: Progress(
                 views=own.total(),
-                needed=0 if key in grouped else max(floor - own["held"], 0),
+                needed=0
+                if key in grouped
+                else max(store.identity.least_views(floor) - own["held"], 0),
                 shared=own["shared"] > 0,
                 images=totals[key],
                 shared_views=own["shared"],

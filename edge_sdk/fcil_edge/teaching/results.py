@@ -44,6 +44,8 @@ class Changed:
         others_withdrawn: Other images that left the fleet, since they were in one group with a
             changed one. This device's own head keeps them.
         failed: A message for each image that could not be changed.
+        other_views_withdrawn: In a masked fleet, the views of other pieces, most of them other
+            devices', that leave since they are in the same batches. It is as of the last sync.
     """
 
     changed: int = 0
@@ -51,6 +53,7 @@ class Changed:
     unknown: int = 0
     others_withdrawn: int = 0
     failed: list[str] = field(default_factory=list)
+    other_views_withdrawn: int = 0
 
 
 class LearnError(ImageError):
@@ -79,7 +82,8 @@ class LeftOut:
 
     Attributes:
         reason: `removed` or `dropped` by the operator; `disputed` or `harmful`, as the aggregator
-            judged; `no_room` for another class; or what `Synced.held_back` says.
+            judged; `no_room` for another class; what `Synced.held_back` says; or, in a masked
+            fleet, one of the reasons in docs/privacy.md, such as `unfilled`.
         detail: The class that images which were set aside look like, or why there was no room.
     """
 

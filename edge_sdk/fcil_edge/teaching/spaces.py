@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fcil_edge.storage import groups, pairings, summaries, views
+from fcil_edge.storage import groups, pairings, pieces, summaries, views
 from fcil_edge.storage.groups import Remainder
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.queries import pages
@@ -26,6 +26,8 @@ def needs_pairing(db: sqlite3.Connection, known: KnownImage, plan: StoredPlan | 
     """Whether the image is in a group that has no mean yet in an upgrade's new space."""
     space = plan.new_space if plan else None
     if space is None or not known.group or known.is_withdrawn:
+        return False
+    if pieces.is_piece(db, known.group):  # It is in one batch, ever.
         return False
     return groups.mean_in(db, known.group, space) is None
 

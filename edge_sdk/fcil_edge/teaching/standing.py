@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from fcil_edge.storage import groups, images
+from fcil_edge.storage import groups, images, pieces
 from fcil_edge.storage.records import NO_ROOM, TAKEN_OUT
 from fcil_edge.storage.store import DeviceStore
 from fcil_proto.messages import Standing
@@ -15,12 +15,19 @@ def apply_standing(store: DeviceStore, standing: Standing) -> None:
     verdicts = {
         group: (item.reason, item.looks_like) for item in standing.left_out for group in item.groups
     }
+    pooled = {item.piece: item for item in standing.pooled}
     with store.changing_predictions() as db:
-        for old in images.class_names(db).keys() & aliases.keys():
+        renamed = images.class_names(db).keys() & aliases.keys()
+        for old in renamed:
             images.rename_class(db, old, name_key(aliases[old]), aliases[old])
         for number, group_id, reason, detail in groups.verdicts(db):
+            if item := pooled.get(group_id):
+                pieces.note_batch(db, number, item.batch, item.views)
             verdict = verdicts.get(group_id, ("", ""))
             if reason != NO_ROOM and verdict != (reason, detail):
                 groups.leave_out(db, number, *verdict)
                 groups.hide_views(db, number, verdict[0] in TAKEN_OUT)
+        # The helper sums only pieces that were sealed with one name.
+        for key in {name_key(aliases[old]) for old in renamed if name_key(aliases[old]) != old}:
+            pieces.seal_again(db, "unfilled", key)
         store.save_fleet(replace(store.fleet, edition=standing.edition, aliases=aliases))

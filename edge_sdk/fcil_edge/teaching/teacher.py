@@ -5,7 +5,7 @@ from typing import Any
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import as_images
-from fcil_edge.storage import views
+from fcil_edge.storage import groups, pieces, views
 from fcil_edge.storage.extractor_cache import ExtractorCache
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments, vector_space, withdrawal
@@ -95,8 +95,10 @@ class Teacher:
 
     def unlearn_class(self, name: object) -> Changed:
         key = name_key(self._store.current_name(clean_name(name)))
-        with self._store.transaction():
+        with self._store.transaction() as db:
+            standing = groups.where(db, "class = ? AND NOT is_withdrawn", key)
+            others = pieces.other_views(db, {group.number for group in standing})
             count = withdrawal.withdraw_class(self._store, key)
             self._classifier.invalidate_on_commit()
         self._release()
-        return Changed(changed=count)
+        return Changed(changed=count, other_views_withdrawn=others)

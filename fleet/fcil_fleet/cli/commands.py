@@ -8,6 +8,7 @@ import msgspec
 
 from fcil_fleet.reporting.units import duration
 from fcil_fleet.testing.links import LinkProfile
+from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD
 from fcil_proto.commands.display import print_table, progress_bars, size
 from fcil_proto.errors import InputError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _PASSED_ON = (
     *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_refine"),
+    *("privacy", "epsilon"),
     *("throttle", "dropout", "slow", "slowdown"),
 )
 
@@ -60,12 +62,14 @@ def _experiment(arguments: Namespace) -> "Experiment":
     from fcil_fleet.simulation import defaults
     from fcil_fleet.simulation.conditions import Teaching
     from fcil_fleet.simulation.run import Experiment
+    from fcil_fleet.testing.in_process import is_masked
     from fcil_learning.scenario import Scenario
 
     link = LinkProfile.parse(arguments.link) if arguments.link else None
     teaching = Teaching(**{each.name: getattr(arguments, each.name) for each in fields(Teaching)})
     scenario = Scenario.parse(arguments.scenario) if arguments.scenario else None
     settings = read_values(arguments.config) if arguments.config else {}
+    masked = is_masked(arguments.privacy, arguments.epsilon)
     dataset = _dataset(arguments)
     scenario = scenario or defaults.scenario_for(dataset)
     scenario.tasks(dataset.classes)  # Refused now, not after an export.
@@ -77,7 +81,8 @@ def _experiment(arguments: Namespace) -> "Experiment":
         settings=settings,
         link=link,
         teaching=teaching,
-        **{key: settings[key] for key in ("method", "seed") if key in settings},
+        method=settings.get("method", MASKED_METHOD if masked else DEFAULT_METHOD),
+        seed=settings.get("seed", 0),
         **{key: getattr(arguments, key) for key in _PASSED_ON},
     )
     if experiment.extractor or dataset.features:

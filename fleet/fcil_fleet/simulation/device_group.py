@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +51,7 @@ class DeviceGroup:
         proxied: bool,
         throttle: LinkProfile | None,
         space: str | None,
+        helper_codes: Sequence[str | None],
     ) -> None:
         self._devices: dict[int, Device] = {}
         self._proxies: dict[int, FaultyProxy] = {}
@@ -79,6 +80,7 @@ class DeviceGroup:
                         address=address,
                         name=f"device-{number:06d}",
                         floor=floor,
+                        helper=helper_codes[number],
                         pace=float("inf"),
                     )
                 )

@@ -25,8 +25,9 @@ from fcil_fleet.simulation.device_group import TaskFeatures, Usage
 from fcil_fleet.simulation.engines import Local
 from fcil_fleet.simulation.references import Labelled, reference_results
 from fcil_fleet.simulation.results import Reference, Result, TaskResult, modelled_seconds
-from fcil_fleet.testing.in_process import InProcessAggregator
+from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
 from fcil_fleet.testing.links import LinkProfile
+from fcil_learning import whitening
 from fcil_learning.methods import DEFAULT_METHOD, method_named
 from fcil_learning.metrics import Score, calibration_error, summary
 from fcil_learning.scenario import Scenario, dirichlet_split, site_split
@@ -39,6 +40,7 @@ Report = Callable[[str, int, int], None]
 _SECONDS = 24 * 3600
 _VECTORS = "simulation"
 """The name of the space, if the data is plain vectors."""
+_MOST_PUBLIC = 2000
 _RESULT_FIELDS = frozenset(Result.__struct_fields__)
 
 
@@ -58,6 +60,8 @@ class Experiment:
     seed: int = 0
     order_seed: int | None = None
     floor: int | None = None
+    privacy: str | None = None
+    epsilon: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     upgrade_to: Path | None = None
     upgrade_at: int = 1
@@ -76,6 +80,10 @@ class Experiment:
             raise InputError("--dropout and --slow are shares from 0 to 1; --slowdown is above 0.")
         if (self.throttle or self.slow) and not self.link:
             raise InputError("--throttle and --slow bear on a task's time, so they need --link.")
+        if is_masked(self.privacy, self.epsilon) and method_named(self.method).needs_rounds:
+            raise InputError(f"A masked fleet runs no rounds, which {self.method} needs.")
+        if self.epsilon is not None and self.upgrade_to:
+            raise InputError("A fleet with --epsilon pairs no image, so it has no --upgrade-to.")
         if self.seed < 0:
             raise InputError("A seed is a whole number from 0 up.")
         if (sites := len(self.dataset.sites)) and (self.devices, self.alpha) != (sites, 1):
@@ -98,13 +106,21 @@ class Experiment:
             value = getattr(self, option.name)
             if option.name not in apart and value != option.default:
                 found[option.name] = value if isinstance(value, int | float) else _name_of(value)
-        # Results are passed around, and a database's URL may hold a password.
-        left_out = {*_RESULT_FIELDS, "database"}
+        # Results are passed around, and these two may hold a secret.
+        left_out = {*_RESULT_FIELDS, "database", "helper"}
         return found | {key: value for key, value in self.settings.items() if key not in left_out}
 
 
 def _name_of(value: object) -> str:
     return value.name if isinstance(value, Path) else str(value)
+
+
+def _public_rows(images: int, rng: np.random.Generator) -> Ints:
+    """The training images that are set aside for whitening, and that no device gets."""
+    count = min(_MOST_PUBLIC, max(images // 10, 2 * whitening.LEAST_IMAGES))
+    if 2 * count > images:
+        raise InputError(f"--epsilon sets {count} training images aside, and there are {images}.")
+    return rng.choice(images, count, replace=False)
 
 
 class ScenarioFeatures:
@@ -208,6 +224,10 @@ class Run:
             owned = site_split(material.sites, sites)
         else:
             owned = dirichlet_split(labels, experiment.devices, experiment.alpha, self._rng)
+        public = np.zeros(0, int)
+        if experiment.epsilon is not None:
+            public = _public_rows(len(labels), self._rng.spawn(1)[0])
+            owned = [rows[~np.isin(rows, public)] for rows in owned]
         teaching, rng = experiment.teaching, self._rng.spawn(1)[0]
         clean, task_sizes = Lessons(owned, material.train_labels), list(map(len, material.tasks))
         self._owned, self._labels = teaching.lessons(clean, task_sizes, rng)
@@ -223,6 +243,13 @@ class Run:
             "features": features,
             "space": space,
         }
+        helper_codes: list[str | None] = [None] * experiment.devices
+        if is_masked(experiment.privacy, experiment.epsilon):
+            helper = stack.enter_context(contextlib.closing(InProcessHelper(folder / "helper")))
+            file = folder / "public.npy"
+            np.save(file, material.train[material.spaces[0]][public])
+            settings |= helper.settings(experiment.epsilon, file if len(public) else None)
+            helper_codes = [*helper.store.invite(count=experiment.devices)]
         # On a really slow link, deadlines are as in production. Elsewhere none may bite.
         patient = (
             {}
@@ -250,7 +277,7 @@ class Run:
         groups = min(engine.workers, experiment.devices)
         self._members = [list(range(n, experiment.devices, groups)) for n in range(groups)]
         self._groups = [
-            engine.device_group(own, code, files, floor, proxied, throttle, space)
+            engine.device_group(own, code, files, floor, proxied, throttle, space, helper_codes)
             for own in self._members
         ]
         stack.callback(self._call, "close")

@@ -1,4 +1,4 @@
-"""`aggregator serve` as a child process, which can be killed and started again on its port."""
+"""The two servers as child processes, which can be killed and started again on their ports."""
 
 import json
 import re
@@ -10,35 +10,26 @@ from typing import Any, Self
 from fcil_proto.errors import StateError
 
 
-class AggregatorProcess:
-    """`settings` go into a TOML file. The log is `state` with the suffix .log."""
+class _ServerProcess:
+    """The log is `state` with the suffix .log."""
 
-    def __init__(self, state: Path, **settings: Any) -> None:
+    def __init__(self, state: Path) -> None:
         self.state, self.log = state, state.with_suffix(".log")
-        self._settings = {"listen": "127.0.0.1:0"} | settings
-        self.start()
 
-    def start(self) -> None:
-        config = self.state.with_suffix(".toml")
-        given = {key: value for key, value in self._settings.items() if value is not None}
-        lines = (f"{key} = {json.dumps(value, default=str)}\n" for key, value in given.items())
-        config.write_text("".join(lines))
-        command = ["-c", "from fcil_aggregator.cli import main; main()", "serve"]
-        command += ["--state", str(self.state), "--config", str(config)]
+    def _launch(self, arguments: list[str], banner_pattern: str) -> tuple[str, ...]:
+        """Returns the pattern's groups, once the server has printed it."""
+        program = ["-c", "from fcil_aggregator.cli import main; main()"]
+        command = [sys.executable, *program, *arguments, "--state", str(self.state)]
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *command], stdout=subprocess.PIPE, stderr=log, text=True
-            )
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
         assert self.process.stdout is not None
         banner = ""
         for line in self.process.stdout:
             banner += line
-            if found := re.search(r"fleet on (\S+)\..*(http://\S+)/healthz", banner, re.DOTALL):
-                self.address, self.monitor = found.groups()
-                self._settings["listen"] = self.address
-                return
+            if found := re.search(banner_pattern, banner, re.DOTALL):
+                return found.groups()
         self.kill()
-        raise StateError(f"The aggregator did not start. {self.log.read_text()[-1000:]}")
+        raise StateError(f"The server did not start. {self.log.read_text()[-1000:]}")
 
     def kill(self) -> None:
         self.process.kill()
@@ -50,3 +41,34 @@ class AggregatorProcess:
     def __exit__(self, *_: object) -> None:
         if self.process.returncode is None:
             self.kill()
+
+
+class AggregatorProcess(_ServerProcess):
+    """`aggregator serve`. `settings` go into a TOML file."""
+
+    def __init__(self, state: Path, **settings: Any) -> None:
+        super().__init__(state)
+        self._settings = {"listen": "127.0.0.1:0"} | settings
+        self.start()
+
+    def start(self) -> None:
+        config = self.state.with_suffix(".toml")
+        given = {key: value for key, value in self._settings.items() if value is not None}
+        lines = (f"{key} = {json.dumps(value, default=str)}\n" for key, value in given.items())
+        config.write_text("".join(lines))
+        self.address, self.monitor = self._launch(
+            ["serve", "--config", str(config)], r"fleet on (\S+)\..*(http://\S+)/healthz"
+        )
+        self._settings["listen"] = self.address
+
+
+class HelperProcess(_ServerProcess):
+    """`aggregator helper`."""
+
+    def __init__(self, state: Path) -> None:
+        super().__init__(state)
+        self.address = "127.0.0.1:0"
+        self.start()
+
+    def start(self) -> None:
+        (self.address,) = self._launch(["helper", "--listen", self.address], r"Helping on (\S+)\.")

@@ -13,13 +13,15 @@ from fcil_edge.device import Device
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import Pixels
 from fcil_edge.sync.rounds import NetworkTrainer
-from fcil_fleet.testing.in_process import InProcessAggregator
+from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
 from fcil_fleet.testing.links import LinkProfile
 from fcil_fleet.testing.loop_thread import LoopThread
 from fcil_fleet.testing.proxy import FaultyProxy
 from fcil_fleet.testing.tiny import tiny_extractor, tiny_images
+from fcil_proto.errors import InputError
 
 _EAGER = {"task_quiet": 0.05, "task_spacing": 0.05}
+_PUBLIC_IMAGES = 500
 
 
 class Fleet:
@@ -27,6 +29,8 @@ class Fleet:
 
     `extractor` is a file, "tiny" for the built-in one, or None for a fleet that has none yet.
     With `features`, it is a fleet of plain vectors of that length, in `space`, and has no images.
+    With `privacy="masked"` it has a `helper` too. `epsilon` then adds noise, after whitening by
+    `public`: a folder of images or a .npy file, which the tiny extractor can do without.
     `settings` are the aggregator's; any other option goes to every `Device`.
     """
 
@@ -38,6 +42,9 @@ class Fleet:
         features: int | None = None,
         space: str | None = None,
         method: str | None = None,
+        privacy: Literal["floor", "masked"] | None = None,
+        epsilon: float | None = None,
+        public: Path | str | None = None,
         seed: int = 0,
         link: LinkProfile | str | None = None,
         trainers: Sequence[NetworkTrainer] = (),
@@ -63,6 +70,13 @@ class Fleet:
                 extractor.write_bytes(tiny_extractor())
             self.extractor_file = Path(extractor) if extractor else None
             given = {"extractor": extractor and str(extractor), "method": method, "seed": seed}
+            self.helper: InProcessHelper | None = None
+            if is_masked(privacy, epsilon):
+                self.helper = InProcessHelper(self.folder / "helper")
+                stack.callback(self.helper.close)
+                if epsilon and not public and extractor == self.folder / "tiny.onnx":
+                    public = self._made_up_public_images()
+                given |= self.helper.settings(epsilon, Path(public) if public else None)
             self._host = InProcessAggregator(self.state, _EAGER | given | settings)
             stack.callback(self._host.close)
             self.operator = self._host.operator
@@ -75,11 +89,20 @@ class Fleet:
                 self.add_device(**({"trainer": trainers[index]} if index < len(trainers) else {}))
             self._stack = stack.pop_all()
 
+    def _made_up_public_images(self) -> Path:
+        rng, file = self._rng.spawn(1)[0], self.folder / "public.npy"
+        images = [tiny_images(f"public {n}", 1, rng)[0] for n in range(_PUBLIC_IMAGES)]
+        np.save(file, Extractor(tiny_extractor()).embed(images))
+        return file
+
     def add_device(self, **options: Any) -> Device:
         """One more device, joined and up to date. `extractor=None` makes it download the file."""
         index, wire = len(self.devices), FaultyProxy(self._loop, self._host.target)
         self.wires.append(wire)
-        self._options.append({"name": f"device-{index}"} | self._defaults | options)
+        own: dict[str, Any] = {"name": f"device-{index}"}
+        if self.helper:
+            (own["helper"],) = self.helper.store.invite(own["name"])
+        self._options.append(own | self._defaults | options)
         self.devices.append(self._open(index, self.operator.invite(wire.address, uses=1)))
         if self._host.is_serving:
             self.devices[index].sync(self._timeout)
@@ -182,6 +205,18 @@ class Fleet:
         self._host.start()
         for wire in self.wires:
             wire.target = self._host.target
+
+    def stop_helper(self) -> None:
+        self._live_helper().stop()
+
+    def restart_helper(self) -> None:
+        self._live_helper().stop()
+        self._live_helper().start()
+
+    def _live_helper(self) -> InProcessHelper:
+        if self.helper is None:
+            raise InputError('Only a Fleet with privacy="masked" has a helper.')
+        return self.helper
 
     def _close_devices(self) -> None:
         for device in self.devices:

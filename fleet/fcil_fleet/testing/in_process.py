@@ -1,4 +1,4 @@
-"""An aggregator inside this process, with its operator."""
+"""An aggregator inside this process, with its operator, and a helper for it."""
 
 import contextlib
 from pathlib import Path
@@ -6,9 +6,13 @@ from typing import Any
 
 from fcil_aggregator.admin import status
 from fcil_aggregator.admin.operator import Operator
+from fcil_aggregator.helper.server import helping
+from fcil_aggregator.helper.store import HelperStore
+from fcil_aggregator.helper.unmasking import BatchRules
 from fcil_aggregator.serving.server import serving
 from fcil_aggregator.settings import make_settings
 from fcil_fleet.testing.loop_thread import LoopThread
+from fcil_proto.errors import InputError
 from fcil_proto.joincode import host_and_port
 
 
@@ -61,4 +65,44 @@ class InProcessAggregator:
     def close(self) -> None:
         self.stop()
         self.operator.close()
+        self._loop.close()
+
+
+def is_masked(privacy: str | None, epsilon: float | None) -> bool:
+    """An ε needs masked sums, so it makes them the default."""
+    if privacy not in (None, "floor", "masked"):
+        raise InputError(f'`privacy` is "floor" or "masked", not {privacy!r}.')
+    if privacy == "floor" and epsilon is not None:
+        raise InputError("The helper adds the noise, so an ε needs masked privacy.")
+    return privacy == "masked" or epsilon is not None
+
+
+class InProcessHelper:
+    """It comes back on its port. `store` gives out codes."""
+
+    def __init__(self, state: Path, rules: BatchRules | None = None) -> None:
+        self.state, self._rules, self._address = state, rules or BatchRules(), "127.0.0.1:0"
+        self._loop = LoopThread("fcil-helper")
+        self._stack = contextlib.AsyncExitStack()
+        try:
+            self.start()
+        except BaseException:
+            self._loop.close()
+            raise
+        self.store = HelperStore(state)
+
+    def start(self) -> None:
+        server = helping(self.state, self._address, self._rules)
+        self._address = self._loop.run(self._stack.enter_async_context(server))
+
+    def stop(self) -> None:
+        self._loop.run(self._stack.aclose())
+
+    def settings(self, epsilon: float | None = None, public: Path | None = None) -> dict[str, Any]:
+        """Those of an aggregator that uses this helper."""
+        return {"helper": self.store.pair(), "epsilon": epsilon, "public": public and str(public)}
+
+    def close(self) -> None:
+        self.stop()
+        self.store.close()
         self._loop.close()

@@ -21,6 +21,8 @@ _BUILT_IN = {
 METHOD_NAMES = tuple(_BUILT_IN)
 """The built-in ones. No package can replace them."""
 DEFAULT_METHOD = METHOD_NAMES[0]
+MASKED_METHOD = "prototypes"
+"""The default in a masked fleet, which runs no rounds."""
 METHOD_HELP = f"{', '.join(METHOD_NAMES)}, or one that you have installed"
 
 

@@ -13,6 +13,7 @@ _EXTRA_OF_MODULE = {
     "ray": "ray",
     "aiohttp": "service",
     "openvino": "openvino",
+    "opendp": "helper",
 } | dict.fromkeys(["torch", "torchvision", "timm", "onnxscript", "huggingface_hub"], "export")
 
 

@@ -14,7 +14,10 @@ const UNKNOWN_TREND = {
   detail: "Needs more scored views",
 };
 
-function accuracyCard({ status: { quality } }) {
+function accuracyCard({ status: { quality, privacy } }) {
+  if (privacy.mode === "masked") {
+    return { value: "Not measured", tone: "unknown", detail: "Masked devices send no scores" };
+  }
   if (!format.isMeasured(quality)) {
     return { value: "Not measured yet", tone: "unknown", detail: "Teach more of a known class" };
   }
@@ -23,6 +26,7 @@ function accuracyCard({ status: { quality } }) {
 }
 
 function trendCard({ status }) {
+  if (status.privacy.mode === "masked") return null;
   return TRENDS[status.quality.trend] ?? UNKNOWN_TREND;
 }
 
@@ -66,6 +70,15 @@ function upgradeCard({ status: { upgrade, quality } }) {
   return { value, detail: upgrade ?? "finished", isWide: true };
 }
 
+function privacyCard({ status: { privacy } }) {
+  if (privacy.mode !== "masked") return null;
+  const views = Object.values(privacy.waiting).reduce((total, item) => total + item.views, 0);
+  return {
+    value: privacy.epsilon ? `Masked, ε = ${privacy.epsilon}` : "Masked",
+    detail: views ? `${format.counted(views, "view")} waiting for a batch` : "Nothing is waiting",
+  };
+}
+
 const CARDS = {
   Accuracy: accuracyCard,
   Trend: trendCard,
@@ -73,6 +86,7 @@ const CARDS = {
   Devices: devicesCard,
   Head: headCard,
   Task: taskCard,
+  Privacy: privacyCard,
   Upgrade: upgradeCard,
 };
 

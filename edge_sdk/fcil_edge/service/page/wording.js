@@ -10,6 +10,12 @@ const LEFT_OUT = {
   rollback: "the operator has rolled it back",
   untrained: "no device has trained on them yet",
   extractor: "this device cannot run its new extractor",
+  unfilled: "they wait for other devices to teach the class too",
+  helper: "its helper cannot be reached just now",
+  refused: "its helper does not accept this device's code",
+  impossible: "some device sent garbage into their batch",
+  withdrawn: "a piece of their batch was taken back",
+  full: "it has no room for another class",
 };
 
 export function counted(count, noun) {
@@ -44,6 +50,8 @@ export function classState(progress, status, isPrivate) {
   if (leftOut) {
     const reason = LEFT_OUT[leftOut.reason] ?? leftOut.reason;
     const advice = `${learned} The fleet leaves out ${counted(leftOut.images, "image")}: ${reason}.`;
+    if (["unfilled", "helper"].includes(leftOut.reason))
+      return { badge: "Waiting", tone: "waiting", advice, share: 1 };
     return { badge: "Left out", tone: "bad", advice, share: 1 };
   }
   if (progress.shared) {
@@ -81,9 +89,14 @@ export function shared({ counts }) {
     : `Averages over ${counted(counts.shared, "image")}.`;
 }
 
-export function sharedNote({ has_fleet: hasFleet, floor }) {
+export function sharedNote({ has_fleet: hasFleet, is_masked: isMasked, floor }) {
   if (!hasFleet)
     return "If it joins a fleet later, it shares all that is not marked to be kept here.";
+  if (isMasked)
+    return (
+      "The fleet gets class names, counts, and masked sums. It can read them only added to those " +
+      "of other devices. Frames that look alike are one view."
+    );
   return (
     `The fleet gets class names, counts, and averages over groups of ${floor} or more views. ` +
     "Frames that look alike are one view."
@@ -92,7 +105,9 @@ export function sharedNote({ has_fleet: hasFleet, floor }) {
 
 /** What became of images that were moved or taken back. */
 export function changed(result, outcome) {
-  const done = `${counted(result.changed, "image")} ${outcome}.`;
+  let done = `${counted(result.changed, "image")} ${outcome}.`;
+  if (result.other_views_withdrawn > 0)
+    done += ` ${counted(result.other_views_withdrawn, "other view")} in the same batches left the fleet.`;
   if (result.others_withdrawn === 0) return done;
   const others = counted(result.others_withdrawn, "other image");
   return `${done} ${others} left the fleet too, being in the same averages. This device keeps those.`;

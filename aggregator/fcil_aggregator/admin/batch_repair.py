@@ -1,0 +1,163 @@
+"""`drop`, `accept`, `forget` and `class remove` in a masked fleet, where batches go whole."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from fcil_aggregator.admin.portions import Portion
+from fcil_aggregator.pooling import batches, pieces
+from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
+from fcil_aggregator.store import access, classes, edits, groups, schema
+from fcil_aggregator.store.edits import Edit
+from fcil_aggregator.store.groups import BATCHES, Group
+from fcil_proto.errors import InputError
+from fcil_proto.names import name_key
+
+_pieces, _ledger = schema.pieces.c, schema.ledger.c
+_ACCEPTABLE = *groups.SET_ASIDE, groups.State.DROPPED
+
+
+class PieceSelection:
+    """The pieces of a device or a batch, of a class and of a task. None stands for any."""
+
+    def __init__(
+        self, db: sa.Connection, device: str | None, class_name: str | None, task: int | None
+    ) -> None:
+        self._db, self.device = db, ""
+        conditions: list[sa.ColumnElement[bool]] = [
+            _pieces.state.in_([*WAITING, *IN_LEDGER]),
+            _pieces.name.is_not(None),
+        ]
+        if device is not None:
+            conditions.append(self._of_device_or_batch(device))
+        if class_name is not None:
+            conditions.append(_of_class(db, class_name))
+        if task is not None:
+            conditions.append(_pieces.task == task)
+        self._pieces = pieces.matching(db, *conditions)
+        self._groups = _groups_of(db, self._pieces)
+
+    def _of_device_or_batch(self, text: str) -> sa.ColumnElement[bool]:
+        named = sa.select(_ledger.id).where(_ledger.family == BATCHES, _ledger.device == text)
+        if found := list(self._db.scalars(named)):
+            return _pieces.batch.in_(found)
+        self.device = access.find_device(self._db, text)
+        return _pieces.device == self.device
+
+    def drop(self, *, dry_run: bool) -> list[Portion]:
+        chosen = [piece for piece in self._pieces if not piece.dropped]
+        going = {name: group for name, group in self._groups.items() if group.counts}
+        found = self._portions(chosen, going)
+        if not dry_run:
+            self._mark(chosen, dropped=True)
+        return found
+
+    def accept(self, *, dry_run: bool) -> list[Portion]:
+        left_out = {n: g for n, g in self._groups.items() if g.state in _ACCEPTABLE}
+        chosen = [
+            piece
+            for piece in self._pieces
+            if piece.dropped or (piece.batch in left_out and piece.state == State.POOLED)
+        ]
+        accepted = {piece.seq for piece in chosen}
+        returning = {
+            name: group
+            for name, group in left_out.items()
+            if all(p.seq in accepted for p in pieces.in_batch(self._db, name) if p.dropped)
+        }
+        found = self._portions(chosen, {n: g for n, g in returning.items() if g.class_id})
+        if not dry_run:
+            kept = (
+                Edit(group, edits.with_state(group, groups.State.KEPT)._replace(accepted=True))
+                for group in returning.values()
+            )
+            edits.apply(self._db, kept)
+            self._mark(chosen, dropped=False)
+        return found
+
+    def _mark(self, chosen: list[Piece], *, dropped: bool) -> None:
+        pieces.update(self._db, [piece.seq for piece in chosen], dropped=dropped)
+        batches.follow_pieces(self._db, {p.batch for p in chosen if p.batch in self._groups})
+        pieces.tell_devices(self._db)
+
+    def _portions(self, chosen: list[Piece], changing: dict[bytes, Group]) -> list[Portion]:
+        """The other views of each batch that is `changing` are counted with its first piece."""
+        others = _other_views(chosen, changing)
+        names = access.device_names(self._db, {piece.device for piece in chosen})
+        grouped: defaultdict[tuple[str, str | None], list[Piece]] = defaultdict(list)
+        for piece in chosen:
+            grouped[piece.device, piece.key].append(piece)
+        found = [
+            Portion(
+                device,
+                names[device],
+                own[0].name or "",
+                None,
+                min(map(self._reason, own)),
+                sum(piece.images for piece in own),
+                sum(piece.views for piece in own),
+                min(piece.task for piece in own),
+                max(piece.task for piece in own),
+                sum(others.pop(piece.batch or b"", 0) for piece in own),
+            )
+            for (device, _), own in grouped.items()
+        ]
+        return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
+
+    def _reason(self, piece: Piece) -> str:
+        if piece.dropped:
+            return groups.State.DROPPED.value
+        if piece.state == State.POOLED and piece.batch in self._groups:
+            return self._groups[piece.batch].state
+        return "waiting" if piece.state in WAITING else piece.state
+
+
+def _of_class(db: sa.Connection, name: str) -> sa.ColumnElement[bool]:
+    """Under any of its names. A class whose pieces all wait is not in the registry yet."""
+    for known in classes.look_up(db, [name]).values():
+        names = schema.class_names.c
+        return _pieces.key.in_(
+            list(db.scalars(sa.select(names.key).where(names.class_id == known.class_id)))
+        )
+    condition = _pieces.key == name_key(name)
+    if db.scalar(sa.select(_pieces.seq).where(condition).limit(1)) is None:
+        raise InputError(f"The fleet has no class {name!r}. `aggregator status` lists them.")
+    return condition
+
+
+def _groups_of(db: sa.Connection, some: Iterable[Piece]) -> dict[bytes, Group]:
+    names = {piece.batch for piece in some if piece.batch and piece.state in IN_LEDGER}
+    return {group.id: group for group in batches.groups_named(db, names)}
+
+
+def _other_views(chosen: Iterable[Piece], found: dict[bytes, Group]) -> dict[bytes, int]:
+    """By batch: the views that are in none of the chosen pieces."""
+    others = {name: group.views for name, group in found.items()}
+    for piece in chosen:
+        if piece.batch in others:
+            others[piece.batch] -= piece.views
+    return others
+
+
+def forget_devices(db: sa.Connection, devices: list[str]) -> int:
+    """Delete their pieces, and every batch with one. Returns the other views that heads lose."""
+    is_theirs = _pieces.device.in_(devices)
+    theirs = pieces.matching(db, is_theirs)
+    found = _groups_of(db, theirs)
+    db.execute(sa.delete(schema.pieces).where(is_theirs))
+    for name in found:
+        others = [piece.seq for piece in pieces.in_batch(db, name) if piece.state in IN_LEDGER]
+        pieces.update(db, others, state=State.WITHDRAWN)
+    edits.apply(db, (Edit(group, None) for group in found.values()))
+    pieces.tell_devices(db)
+    counted = {name: group for name, group in found.items() if group.counts}
+    return sum(_other_views(theirs, counted).values())
+
+
+def remove_class(db: sa.Connection, name: str) -> None:
+    emptied = {"state": State.REMOVED, "masked": b"", "label": b"", "box": b""}
+    db.execute(sa.update(schema.pieces).where(_of_class(db, name)), emptied)
+    for known in classes.look_up(db, [name]).values():
+        edits.remove_class(db, known.class_id)
+    pieces.tell_devices(db)

@@ -1,0 +1,1 @@
+"""`aggregator helper`: the second server of masked sums, which another party runs."""

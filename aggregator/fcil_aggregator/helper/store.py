@@ -1,0 +1,211 @@
+"""The helper's state folder: its keys, the devices that it admits, and what it has answered."""
+
+import contextlib
+import hashlib
+import secrets
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from fcil_aggregator.serving.tls import new_authority
+from fcil_aggregator.store.engines import sqlite_engine
+from fcil_proto.errors import InputError, StateError
+from fcil_proto.files import private_folder
+from fcil_proto.joincode import to_url
+from fcil_proto.masking.codes import DeviceCode, PairingCode, owner_of
+
+FILE_NAME = "helper.db"
+FORMAT = 1
+_metadata = sa.MetaData()
+
+# One row.
+_helper = sa.Table(
+    "helper",
+    _metadata,
+    sa.Column("format", sa.Integer, nullable=False),
+    sa.Column("key", sa.LargeBinary, nullable=False),
+    sa.Column("authority", sa.LargeBinary, nullable=False),
+    sa.Column("secret", sa.LargeBinary, nullable=False),
+    sa.Column("url", sa.Text, nullable=False),
+)
+_devices = sa.Table(
+    "devices",
+    _metadata,
+    sa.Column("hash", sa.LargeBinary, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("invited", sa.Double, nullable=False),
+    sa.Column("revoked", sa.Boolean, nullable=False),
+)
+# A hash of the seed of every piece that has been in a batch.
+_pieces = sa.Table(
+    "pieces",
+    _metadata,
+    sa.Column("hash", sa.LargeBinary, primary_key=True),
+    sa.Column("batch", sa.Integer, nullable=False),
+    sqlite_with_rowid=False,
+)
+_batches = sa.Table(
+    "batches",
+    _metadata,
+    sa.Column("seq", sa.Integer, primary_key=True),
+    sa.Column("name", sa.LargeBinary, nullable=False),
+    sa.Column("pieces", sa.Integer, nullable=False),
+    sa.Column("noise", sa.LargeBinary, nullable=False),
+)
+_AMONG: sa.BindParameter[bytes] = sa.bindparam("hashes", expanding=True)
+_ADMITTED = sa.select(_devices.c.hash).where(_devices.c.hash.in_(_AMONG), ~_devices.c.revoked)
+_USED = sa.select(_pieces.c.hash, *_batches.c["seq", "name", "pieces"]).where(
+    _pieces.c.hash.in_(_AMONG), _batches.c.seq == _pieces.c.batch
+)
+_ADD_BATCH, _ADD_PIECES = sa.insert(_batches), sa.insert(_pieces)
+
+
+class Answered(NamedTuple):
+    seq: int
+    name: bytes
+    pieces: int
+
+
+class AdmittedDevice(NamedTuple):
+    id: str
+    name: str
+    invited: float
+    revoked: bool
+
+
+def hashed(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()
+
+
+class HelperStore:
+    """With `create`, an empty folder gets new keys. Methods raise StateError if the disk fails."""
+
+    def __init__(self, state: Path, *, create: bool = False) -> None:
+        file = state / FILE_NAME
+        if not file.exists():
+            _check_is_unused(state, create)
+        self._engine = sqlite_engine(private_folder(state) / FILE_NAME)
+        try:
+            with self.transaction() as db:
+                if not sa.inspect(db).has_table(_helper.name):
+                    _check_is_unused(state, create)
+                    _create(db)
+                if (found := db.scalar(sa.select(_helper.c.format))) != FORMAT:
+                    raise StateError(f"{state} is from a newer fcil (format {found}). Upgrade it.")
+                row = db.execute(sa.select(_helper)).one()
+        except BaseException:
+            self.close()
+            raise
+        self.key = X25519PrivateKey.from_private_bytes(row.key)
+        self.authority: bytes = row.authority
+        self.secret: bytes = row.secret
+        """What the aggregator proves itself with."""
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sa.Connection]:
+        """It is the only writer, and is on disk when it ends."""
+        try:
+            with self._engine.begin() as db:
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+                yield db
+        except sa.exc.DBAPIError as error:
+            raise StateError(f"The helper's store failed: {error.orig}. Check its disk.") from error
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def note_url(self, url: str) -> None:
+        with self.transaction() as db:
+            db.execute(sa.update(_helper).values(url=url))
+
+    def pair(self, address: str | None = None) -> str:
+        """The code for the aggregator. By default it has the address that was last served."""
+        with self.transaction() as db:
+            url = to_url(address) if address else db.execute(sa.select(_helper.c.url)).scalar_one()
+        certificate = x509.load_pem_x509_certificate(self.authority).public_bytes(Encoding.DER)
+        return PairingCode(url, certificate, self._public_key(), self.secret).text()
+
+    def invite(self, name: str = "", count: int = 1) -> list[str]:
+        """A code for each of `count` devices."""
+        made = [secrets.token_bytes(32) for _ in range(count)]
+        about = {"name": name, "invited": time.time(), "revoked": False}
+        with self.transaction() as db:
+            db.execute(sa.insert(_devices), [{"hash": hashed(item)} | about for item in made])
+        key = self._public_key()
+        return [DeviceCode(key, secret).text() for secret in made]
+
+    def _public_key(self) -> bytes:
+        return self.key.public_key().public_bytes_raw()
+
+    def devices(self) -> list[AdmittedDevice]:
+        """Oldest first. An id is the `owner` in the labels of the device's pieces."""
+        length = len(owner_of(b""))
+        with self.transaction() as db:
+            rows = db.execute(sa.select(_devices).order_by(_devices.c.invited, _devices.c.hash))
+            return [AdmittedDevice(row.hash[:length].hex(), *row[1:]) for row in rows]
+
+    def revoke(self, device: str) -> AdmittedDevice:
+        """`device` is a name, or the start of an id."""
+        known = [item for item in self.devices() if device]
+        found = [item for item in known if item.name == device]
+        found = found or [item for item in known if item.id.startswith(device)]
+        if len(found) != 1:
+            problem = f"{len(found)} devices match" if found else "No device matches"
+            raise InputError(f"{problem} {device!r}. Give an id from `aggregator helper devices`.")
+        start = bytes.fromhex(found[0].id)
+        with self.transaction() as db:
+            is_it = sa.func.substr(_devices.c.hash, 1, len(start)) == start
+            db.execute(sa.update(_devices).where(is_it).values(revoked=True))
+        return found[0]
+
+
+def _check_is_unused(state: Path, create: bool) -> None:
+    if (state / "lock").exists():
+        raise StateError(
+            f"{state} is an aggregator's folder. The helper needs one of its own, on a machine "
+            "that the fleet's operator cannot read."
+        )
+    if not create:
+        raise StateError(f"{state} holds no helper. Check --state, or run `aggregator helper`.")
+    if (state / "server.pem").exists():
+        raise StateError(
+            f"{state} has lost the helper's key, without which no waiting piece can be unmasked. "
+            "Put helper.db back as it last was, or start a new helper and fleet in new folders."
+        )
+
+
+def _create(db: sa.Connection) -> None:
+    _metadata.create_all(db)
+    keys = {"key": X25519PrivateKey.generate().private_bytes_raw(), "authority": new_authority()}
+    values = {"format": FORMAT, "secret": secrets.token_bytes(32), "url": ""}
+    db.execute(sa.insert(_helper), keys | values)
+
+
+def admitted(db: sa.Connection, hashes: Collection[bytes]) -> set[bytes]:
+    """Of the hashes of some devices' secrets."""
+    return set(db.scalars(_ADMITTED, {"hashes": list(hashes)}))
+
+
+def batches_with(db: sa.Connection, hashes: Collection[bytes]) -> dict[bytes, Answered]:
+    """By the hash of a seed: the batch that it was in, if any."""
+    return {row[0]: Answered(*row[1:]) for row in db.execute(_USED, {"hashes": list(hashes)})}
+
+
+def noise_of(db: sa.Connection, batch: Answered) -> bytes:
+    noise: bytes = db.execute(
+        sa.select(_batches.c.noise).where(_batches.c.seq == batch.seq)
+    ).scalar_one()
+    return noise
+
+
+def add_batch(db: sa.Connection, name: bytes, hashes: Collection[bytes], noise: bytes) -> None:
+    values = {"name": name, "pieces": len(hashes), "noise": noise}
+    key = db.execute(_ADD_BATCH, values).inserted_primary_key
+    assert key is not None
+    db.execute(_ADD_PIECES, [{"hash": item, "batch": key[0]} for item in hashes])

@@ -1,0 +1,1 @@
+"""The aggregator's side of masked sums: pieces come in, and batches of them become groups."""

@@ -1,0 +1,91 @@
+"""The aggregator's link to the helper."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from typing import TypeVar
+
+import msgspec
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from fcil_proto.errors import FcilError
+from fcil_proto.joincode import FLEET_HOSTNAME
+from fcil_proto.masking.codes import PairingCode
+from fcil_proto.masking.requests import (
+    WEBSOCKET_OPTIONS,
+    AskRules,
+    Declined,
+    Rules,
+    Unmask,
+    Verdict,
+    Verdicts,
+    bearer,
+)
+from fcil_proto.messages import Seal
+from fcil_proto.sockets.trust import client_context
+
+_Answer = TypeVar("_Answer", Rules, Verdicts)
+_CONNECT_SECONDS = 5.0
+_ANSWER_SECONDS = 30.0
+_decoder: msgspec.msgpack.Decoder[Rules | Verdicts | Declined] = msgspec.msgpack.Decoder(
+    Rules | Verdicts | Declined
+)
+
+
+class HelperError(FcilError):
+    """The helper cannot be reached, or has not answered as it should. Nothing is lost."""
+
+
+class HelperLink:
+    def __init__(self, connection: ClientConnection) -> None:
+        self._connection = connection
+
+    async def rules(self, epsilon: float | None) -> Rules:
+        return await self._ask(AskRules(epsilon), Rules)
+
+    async def unmask(self, batches: Sequence[Sequence[Seal]]) -> tuple[Verdict, ...]:
+        verdicts = (await self._ask(Unmask(tuple(map(tuple, batches))), Verdicts)).batches
+        if len(verdicts) != len(batches):
+            raise HelperError("The helper did not answer for each batch.")
+        for seals, verdict in zip(batches, verdicts, strict=True):
+            if isinstance(verdict, Declined):
+                positions = [*verdict.invalid, *(taken.position for taken in verdict.taken)]
+                if max(positions, default=0) >= len(seals):
+                    raise HelperError("The helper named a piece that it was not asked about.")
+        return verdicts
+
+    async def _ask(self, request: AskRules | Unmask, kind: type[_Answer]) -> _Answer:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await self._connection.send(msgspec.msgpack.encode(request))
+            answer = _decoder.decode(await self._connection.recv(decode=False))
+        if not isinstance(answer, kind):
+            why = answer.reason if isinstance(answer, Declined) else "It sent something else."
+            raise HelperError(f"The helper did not answer. {why}")
+        return answer
+
+
+@contextlib.asynccontextmanager
+async def linked(code: PairingCode) -> AsyncIterator[HelperLink]:
+    """A failure of the link, here or in the block, is raised as HelperError."""
+    try:
+        async with connect(
+            code.url,
+            ssl=client_context(ssl.DER_cert_to_PEM_cert(code.authority).encode()),
+            server_hostname=FLEET_HOSTNAME,
+            additional_headers={"Authorization": bearer(code.secret)},
+            user_agent_header=None,
+            proxy=None,
+            open_timeout=_CONNECT_SECONDS,
+            **WEBSOCKET_OPTIONS,
+        ) as connection:
+            yield HelperLink(connection)
+    except InvalidStatus as error:
+        raise HelperError(
+            f"The helper at {code.url} refused this aggregator (HTTP "
+            f"{error.response.status_code}). Get a new code from `aggregator helper pair`."
+        ) from None
+    except (OSError, EOFError, WebSocketException, msgspec.DecodeError) as error:
+        why = str(error) or "no answer"
+        raise HelperError(f"The helper at {code.url} cannot be reached ({why}).") from None

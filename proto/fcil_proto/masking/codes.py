@@ -1,0 +1,35 @@
+"""The two codes that a helper's operator gives out: one to each device, and one to the fleet."""
+
+import hashlib
+
+from fcil_proto.joincode import Code
+from fcil_proto.messages import SHORT_ID_BYTES, Secret
+
+
+class DeviceCode(Code, frozen=True):
+    """`key` is the helper's public key. `secret` is one device's own."""
+
+    prefix = "fcilh1-"
+    noun = "helper code"
+    command = "aggregator helper invite"
+
+    key: Secret
+    secret: Secret
+
+
+class PairingCode(Code, frozen=True):
+    """How an aggregator reaches the helper. `authority` is the certificate to trust, as DER."""
+
+    prefix = "fcilp1-"
+    noun = "pairing code"
+    command = "aggregator helper pair"
+
+    url: str
+    authority: bytes
+    key: Secret
+    secret: Secret
+
+
+def owner_of(secret: bytes) -> bytes:
+    """What both servers know a device's helper code by."""
+    return hashlib.sha256(secret).digest()[:SHORT_ID_BYTES]
