@@ -26,6 +26,7 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
+from flwr.supercore.task_identity import TaskIdentity
 
 logging.getLogger("flwr").setLevel(logging.ERROR)
 VALUE = 0.25
@@ -58,6 +59,7 @@ class MemoryGrid:
 
 
 def main(devices, numbers, shares):
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
     nodes = range(2, devices + 2)
     grid = MemoryGrid(nodes)
     context = LegacyContext(new_context(1), strategy=FedAvg(min_available_clients=devices))
