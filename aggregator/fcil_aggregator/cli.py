@@ -85,7 +85,7 @@ def _helper(commands: Any) -> None:
     parser.set_defaults(handler="helper.serve")
     add = parser.add_argument
     add("--state", type=Path, metavar="DIR", help="the helper's own folder")
-    add("--listen", default="127.0.0.1:8766", metavar="HOST:PORT", help="(default: %(default)s)")
+    add("--listen", default="127.0.0.1:8767", metavar="HOST:PORT", help="(default: %(default)s)")
     add("--batch-views", type=positive, metavar="N", help="least views in a batch (default: 10)")
     add("--batch-devices", type=positive, metavar="N", help="least devices in one (default: 3)")
     actions = parser.add_subparsers(metavar="[ACTION]")

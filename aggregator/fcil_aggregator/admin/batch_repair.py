@@ -61,10 +61,11 @@ class PieceSelection:
             if piece.dropped or (piece.batch in left_out and piece.state == State.POOLED)
         ]
         accepted = {piece.seq for piece in chosen}
+        members = pieces.by_batch(self._db, list(left_out))
         returning = {
             name: group
             for name, group in left_out.items()
-            if all(p.seq in accepted for p in pieces.in_batch(self._db, name) if p.dropped)
+            if all(p.seq in accepted for p in members[name] if p.dropped)
         }
         found = self._portions(chosen, {n: g for n, g in returning.items() if g.class_id})
         if not dry_run:
@@ -117,9 +118,8 @@ def _of_class(db: sa.Connection, name: str) -> sa.ColumnElement[bool]:
     """Under any of its names. A class whose pieces all wait is not in the registry yet."""
     for known in classes.look_up(db, [name]).values():
         names = schema.class_names.c
-        return _pieces.key.in_(
-            list(db.scalars(sa.select(names.key).where(names.class_id == known.class_id)))
-        )
+        keys = sa.select(names.key).where(names.class_id == known.class_id)
+        return _pieces.key.in_(list(db.scalars(keys)))
     condition = _pieces.key == name_key(name)
     if db.scalar(sa.select(_pieces.seq).where(condition).limit(1)) is None:
         raise InputError(f"The fleet has no class {name!r}. `aggregator status` lists them.")
@@ -146,9 +146,8 @@ def forget_devices(db: sa.Connection, devices: list[str]) -> int:
     theirs = pieces.matching(db, is_theirs)
     found = _groups_of(db, theirs)
     db.execute(sa.delete(schema.pieces).where(is_theirs))
-    for name in found:
-        others = [piece.seq for piece in pieces.in_batch(db, name) if piece.state in IN_LEDGER]
-        pieces.update(db, others, state=State.WITHDRAWN)
+    others = [piece.seq for own in pieces.by_batch(db, list(found)).values() for piece in own]
+    pieces.update(db, others, state=State.WITHDRAWN)
     edits.apply(db, (Edit(group, None) for group in found.values()))
     pieces.tell_devices(db)
     counted = {name: group for name, group in found.items() if group.counts}

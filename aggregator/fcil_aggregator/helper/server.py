@@ -99,7 +99,7 @@ async def _run(state: Path, listen: str, rules: BatchRules) -> None:
             f"  A code for one device:            aggregator helper invite {where}",
         ]
         if is_loopback(host_and_port(address)[0]):
-            lines.append("Only this machine can reach it. For others, add --listen 0.0.0.0:8766.")
+            lines.append("Only this machine can reach it. For others, add --listen 0.0.0.0:8767.")
         print("\n".join(lines), flush=True)
         await stop.wait()
     log.info("Stopped.")

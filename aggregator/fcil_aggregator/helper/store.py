@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,29 +47,28 @@ _pieces = sa.Table(
     "pieces",
     _metadata,
     sa.Column("hash", sa.LargeBinary, primary_key=True),
-    sa.Column("batch", sa.Integer, nullable=False),
+    sa.Column("batch", sa.LargeBinary, nullable=False),
     sqlite_with_rowid=False,
 )
 _batches = sa.Table(
     "batches",
     _metadata,
-    sa.Column("seq", sa.Integer, primary_key=True),
-    sa.Column("name", sa.LargeBinary, nullable=False),
+    sa.Column("name", sa.LargeBinary, primary_key=True),
     sa.Column("pieces", sa.Integer, nullable=False),
     sa.Column("noise", sa.LargeBinary, nullable=False),
 )
 _AMONG: sa.BindParameter[bytes] = sa.bindparam("hashes", expanding=True)
 _ADMITTED = sa.select(_devices.c.hash).where(_devices.c.hash.in_(_AMONG), ~_devices.c.revoked)
-_USED = sa.select(_pieces.c.hash, *_batches.c["seq", "name", "pieces"]).where(
-    _pieces.c.hash.in_(_AMONG), _batches.c.seq == _pieces.c.batch
-)
-_ADD_BATCH, _ADD_PIECES = sa.insert(_batches), sa.insert(_pieces)
+_USED = sa.select(_pieces).where(_pieces.c.hash.in_(_AMONG))
+_NAMED = sa.select(_batches).where(_batches.c.name.in_(_AMONG))
 
 
 class Answered(NamedTuple):
-    seq: int
+    """A batch, with the noise that its answer had."""
+
     name: bytes
     pieces: int
+    noise: bytes
 
 
 class AdmittedDevice(NamedTuple):
@@ -194,18 +193,14 @@ def admitted(db: sa.Connection, hashes: Collection[bytes]) -> set[bytes]:
 
 def batches_with(db: sa.Connection, hashes: Collection[bytes]) -> dict[bytes, Answered]:
     """By the hash of a seed: the batch that it was in, if any."""
-    return {row[0]: Answered(*row[1:]) for row in db.execute(_USED, {"hashes": list(hashes)})}
+    used = db.execute(_USED, {"hashes": list(hashes)}).all()
+    found = db.execute(_NAMED, {"hashes": list({name for _, name in used})})
+    batches = {row.name: Answered(*row) for row in found}
+    return {seed_hash: batches[name] for seed_hash, name in used}
 
 
-def noise_of(db: sa.Connection, batch: Answered) -> bytes:
-    noise: bytes = db.execute(
-        sa.select(_batches.c.noise).where(_batches.c.seq == batch.seq)
-    ).scalar_one()
-    return noise
-
-
-def add_batch(db: sa.Connection, name: bytes, hashes: Collection[bytes], noise: bytes) -> None:
-    values = {"name": name, "pieces": len(hashes), "noise": noise}
-    key = db.execute(_ADD_BATCH, values).inserted_primary_key
-    assert key is not None
-    db.execute(_ADD_PIECES, [{"hash": item, "batch": key[0]} for item in hashes])
+def add_batches(db: sa.Connection, by_seed: Mapping[bytes, Answered]) -> None:
+    if by_seed:
+        db.execute(sa.insert(_batches), [batch._asdict() for batch in set(by_seed.values())])
+        rows = [{"hash": seed_hash, "batch": batch.name} for seed_hash, batch in by_seed.items()]
+        db.execute(sa.insert(_pieces), rows)

@@ -1,14 +1,14 @@
 """The helper's rules: which batches it gives the masks of."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
 
 import msgspec
-import sqlalchemy as sa
 
 from fcil_aggregator.helper import noise, store
-from fcil_aggregator.helper.store import HelperStore, hashed
+from fcil_aggregator.helper.store import Answered, HelperStore, hashed
 from fcil_learning.batching import BATCH_DEVICES, BATCH_VIEWS
 from fcil_proto import limits
 from fcil_proto.errors import ProtocolError
@@ -52,32 +52,47 @@ class Unmasker:
         if isinstance(request, AskRules):
             deviation = noise.deviation_for(request.epsilon) if request.epsilon else 0
             return Rules(*self._rules, deviation / noise.SENSITIVITY)
+        batches = [[self._open(seal) for seal in seals] for seals in request.batches]
+        opened = [piece for pieces in batches for piece in pieces if piece]
         with self._store.transaction() as db:
-            return Verdicts(tuple(self._judge(db, seals) for seals in request.batches))
+            admitted = store.admitted(db, {piece.device for piece in opened})
+            earlier = store.batches_with(db, {piece.hash for piece in opened})
+            used: ChainMap[bytes, Answered] = ChainMap({}, earlier)
+            verdicts = tuple(self._judge(pieces, admitted, used) for pieces in batches)
+            store.add_batches(db, used.maps[0])
+        return Verdicts(verdicts)
 
-    def _judge(self, db: sa.Connection, seals: Sequence[Seal]) -> Verdict:
-        opened = [self._open(seal) for seal in seals]
-        first = {piece.hash: place for place, piece in reversed(list(enumerate(opened))) if piece}
-        if invalid := tuple(sorted(set(range(len(seals))) - set(first.values()))):
+    def _judge(
+        self,
+        opened: Sequence[_Piece | None],
+        admitted: set[bytes],
+        used: MutableMapping[bytes, Answered],
+    ) -> Verdict:
+        """`used` has each seed's batch, and gains those of this one if it is answered."""
+        places: dict[bytes, int] = {}
+        for place, piece in enumerate(opened):
+            if piece:
+                places.setdefault(piece.hash, place)
+        if invalid := tuple(sorted(set(range(len(opened))) - set(places.values()))):
             return Declined("A piece cannot be opened, or is given twice.", invalid)
         pieces = [piece for piece in opened if piece]
         if len({piece.label.kind for piece in pieces}) != 1:
             return Declined("A batch's pieces must be of one class, one space and one ε.")
-        name, earlier = _name_of(pieces), store.batches_with(db, first)
+        name, earlier = _name_of(pieces), {key: used[key] for key in places if key in used}
         if (answered := earlier.get(pieces[0].hash)) and answered.name == name:
-            return _masks(name, pieces, store.noise_of(db, answered))
+            return _masks(answered, pieces)
         if earlier:
-            taken = (Taken(first[key], batch.name, batch.pieces) for key, batch in earlier.items())
+            taken = (Taken(places[key], batch.name, batch.pieces) for key, batch in earlier.items())
             return Declined("A piece has been in another batch.", taken=tuple(taken))
-        known = store.admitted(db, {piece.device for piece in pieces})
-        if invalid := tuple(n for n, piece in enumerate(pieces) if piece.device not in known):
+        if invalid := tuple(n for n, piece in enumerate(pieces) if piece.device not in admitted):
             return Declined("A piece is from a device that the helper does not admit.", invalid)
         if problem := self._problem_with(pieces):
             return Declined(problem)
         layout = pieces[0].label.layout
         added = b"" if layout.epsilon is None else noise.draw(layout).tobytes()
-        store.add_batch(db, name, first, added)
-        return _masks(name, pieces, added)
+        answered = Answered(name, len(pieces), added)
+        used.update(dict.fromkeys(places, answered))
+        return _masks(answered, pieces)
 
     def _open(self, seal: Seal) -> _Piece | None:
         content = open_seal(seal, self._store.key)
@@ -109,11 +124,11 @@ def _name_of(pieces: list[_Piece]) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(content)).digest()
 
 
-def _masks(name: bytes, pieces: list[_Piece], added: bytes) -> Masks:
+def _masks(batch: Answered, pieces: list[_Piece]) -> Masks:
     layout = pieces[0].label.layout
     total = layout.zeros()
     for piece in pieces:
         total += mask_of(piece.seed, layout)
-    if added:
-        total -= layout.read(added)
-    return Masks(name, total.tobytes())
+    if batch.noise:
+        total -= layout.read(batch.noise)
+    return Masks(batch.name, total.tobytes())

@@ -146,7 +146,7 @@ class Batcher:
         self, helper: HelperLink, some: list[_Planned], rules: Rules, before: int, is_late: bool
     ) -> bool:
         """Returns False if some of the pieces should be batched again."""
-        sums = await self._store.read(_masked_sums, some)
+        sums = await self._store.read(pieces.masked_sums, some)
         asked = [(item, total) for item, total in zip(some, sums, strict=True) if total is not None]
         verdicts = await helper.unmask([[p.seal for p in item.members] for item, _ in asked])
         unmasked, declined = [], []
@@ -200,10 +200,6 @@ class Batcher:
 
 def _names_a_piece(verdict: Verdict) -> bool:
     return isinstance(verdict, Declined) and bool(verdict.invalid or verdict.taken)
-
-
-def _masked_sums(db: sa.Connection, some: list[_Planned]) -> list[Words | None]:
-    return [pieces.masked_sum(db, [p.seq for p in item.members], item.layout) for item in some]
 
 
 def _requests(planned: Sequence[_Planned]) -> Iterator[list[_Planned]]:

@@ -6,18 +6,25 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.pooling import pieces
-from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
+from fcil_aggregator.pooling.pieces import WAITING, Piece, State
 from fcil_aggregator.store import audit, classes, edits, groups, ledger, schema
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.edits import Edit
-from fcil_aggregator.store.groups import BATCHES, NO_CLASS, SET_ASIDE, Group
+from fcil_aggregator.store.groups import BATCHES, NO_CLASS, Group
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.masking.pieces import Layout
 from fcil_proto.masking.requests import Declined
 from fcil_proto.stored.records import StoredArray
 
-_GROUP = sa.select(schema.ledger).where(
-    schema.ledger.c.family == BATCHES, schema.ledger.c.id == sa.bindparam("batch")
+_GROUPS = sa.select(schema.ledger).where(
+    schema.ledger.c.family == BATCHES,
+    schema.ledger.c.id.in_(sa.bindparam("batches", expanding=True)),
+)
+_UNMASK = (
+    sa.update(schema.pieces)
+    .where(schema.pieces.c.seq == sa.bindparam("row"))
+    .where(sa.or_(*(schema.pieces.c.state == state for state in WAITING)))
+    .values(masked=b"", label=b"", box=b"")
 )
 _STILL_WAITING = sa.update(schema.pieces).where(pieces.OF_SEQS, schema.pieces.c.state.in_(WAITING))
 
@@ -36,27 +43,27 @@ def device_of(batch: bytes) -> str:
     return f"{BATCHES}-{batch[:5].hex()}"
 
 
-def record(db: sa.Connection, unmasked: Iterable[Unmasked], task: int, room: Room) -> None:
+def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Room) -> None:
     """Enter batches in the ledger. Their pieces may have changed since the helper was asked."""
-    new = []
+    rows = [
+        {"row": piece.seq, "batch": batch.name, "batch_pieces": len(batch.members), "task": task}
+        | {"state": State.POOLED if batch.means else State.IMPOSSIBLE}
+        for batch in unmasked
+        for piece in batch.members
+    ]
+    db.execute(_UNMASK, rows)
     for batch in unmasked:
-        state = State.POOLED if batch.means else State.IMPOSSIBLE
-        values = {"batch": batch.name, "batch_pieces": len(batch.members), "task": task}
-        emptied = {"masked": b"", "label": b"", "box": b""}
-        seqs = {"seqs": [piece.seq for piece in batch.members]}
-        db.execute(_STILL_WAITING, seqs | values | emptied | {"state": state})
-        if batch.means:
-            members = pieces.in_batch(db, batch.name)
-            group = _following(db, _group(batch, task), members, room)
-            # What was forgotten or removed meanwhile is kept in no mean.
-            if sum(piece.state in IN_LEDGER for piece in members) == len(batch.members):
-                new.append(group)
-        else:
+        if not batch.means:
             _note_impossible(db, batch)
+    made = [_group(batch, task) for batch in unmasked if batch.means]
+    # What was forgotten or removed meanwhile is kept in no mean.
+    new = [group for group, is_whole in _following(db, made, room) if is_whole]
     ledger.add_groups(db, [group for group in new if group.counts])
     if uncounted := [group for group in new if not group.counts]:
-        rows = [dict(zip(Group._fields[1:], group[1:], strict=True)) for group in uncounted]
-        db.execute(sa.insert(schema.ledger), rows)
+        db.execute(
+            sa.insert(schema.ledger),
+            [dict(zip(Group._fields[1:], group[1:], strict=True)) for group in uncounted],
+        )
     pieces.tell_devices(db)
 
 
@@ -107,45 +114,51 @@ def record_refusal(db: sa.Connection, members: Sequence[Piece], verdict: Decline
 
 
 def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[Group]:
-    return [group for name in sorted(names) for group in groups.fetch(db, _GROUP, batch=name)]
+    chunks = pieces.chunks(sorted(names))
+    return [group for chunk in chunks for group in groups.fetch(db, _GROUPS, batches=chunk)]
 
 
 def follow_pieces(db: sa.Connection, names: Iterable[bytes], room: Room | None = None) -> None:
     """After a change to some of these batches' pieces. Without `room`, no class is founded."""
-    changed = [
-        Edit(group, _following(db, group, pieces.in_batch(db, group.id), room))
-        for group in groups_named(db, names)
-        if group.state != groups.State.REMOVED
-    ]
-    edits.apply(db, [edit for edit in changed if edit.new != edit.old])
+    old = [group for group in groups_named(db, names) if group.state != groups.State.REMOVED]
+    both = zip(old, _following(db, old, room), strict=True)
+    edits.apply(db, [Edit(group, new) for group, (new, _) in both if new != group])
 
 
-def _following(db: sa.Connection, group: Group, members: list[Piece], room: Room | None) -> Group:
-    """A batch is of a class while all of its pieces are, and is dropped while any of them is."""
-    members = [piece for piece in members if piece.state in IN_LEDGER]
-    names = [piece.name for piece in members if piece.name]
-    is_whole = bool(members) and len(names) == members[0].batch_pieces
-    known = classes.look_up(db, names) if is_whole else {}
-    is_one_name = is_whole and len({piece.key for piece in members}) == 1
-    if is_one_name and room:
-        classes.add_missing(db, names[:1], known, members[0].family, room)
-    class_ids = {known[p.key].class_id if p.key in known else NO_CLASS for p in members if p.key}
-    class_id = class_ids.pop() if len(class_ids) == 1 else NO_CLASS
-    if class_id != group.class_id:  # What was decided about its old label no longer holds.
-        group = group._replace(class_id=class_id, accepted=False)
-        if group.state in SET_ASIDE:
-            group = edits.with_state(group, groups.State.KEPT)
-    state = State.POOLED
-    if any(piece.dropped for piece in members):
-        group, state = edits.with_state(group, groups.State.DROPPED), State.WITHDRAWN
-    elif group.state == groups.State.DROPPED:
-        group = edits.with_state(group, groups.State.KEPT)
-    if class_id == NO_CLASS:
-        state = State.FULL if is_one_name else State.WITHDRAWN
-    if stale := [piece.seq for piece in members if piece.state != state]:
-        pieces.update(db, stale, state=state)
-        pieces.tell_devices(db)
-    return group
+def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[tuple[Group, bool]]:
+    """Each group as its pieces now make it, and whether it still has them all.
+
+    A batch is of a class while all of its pieces are, and is dropped while any of them is.
+    """
+    by_batch = pieces.by_batch(db, [group.id for group in some])
+    known = classes.look_up(db, {p.name for own in by_batch.values() for p in own if p.name})
+    found = []
+    for group in some:
+        members = by_batch[group.id]
+        is_whole = bool(members) and len(members) == members[0].batch_pieces
+        keys = {piece.key or "" for piece in members} if is_whole else {""}
+        has_one_name = len(keys) == 1 and "" not in keys
+        if has_one_name and room:
+            classes.add_missing(db, [members[0].name or ""], known, members[0].family, room)
+        class_ids = {known[key].class_id if key in known else NO_CLASS for key in keys}
+        class_id = class_ids.pop() if len(class_ids) == 1 else NO_CLASS
+        is_dropped = any(piece.dropped for piece in members)
+        state = State.WITHDRAWN if is_dropped else State.POOLED
+        if class_id == NO_CLASS:
+            state = State.FULL if has_one_name else State.WITHDRAWN
+        if stale := [piece.seq for piece in members if piece.state != state]:
+            pieces.update(db, stale, state=state)
+            pieces.tell_devices(db)
+        found.append((_changed(group, class_id, is_dropped), is_whole))
+    return found
+
+
+def _changed(group: Group, class_id: int, is_dropped: bool) -> Group:
+    group = edits.with_class(group, class_id)
+    if is_dropped:
+        return edits.with_state(group, groups.State.DROPPED)
+    was_dropped = group.state == groups.State.DROPPED
+    return edits.with_state(group, groups.State.KEPT) if was_dropped else group
 
 
 def find_room(db: sa.Connection, room: Room) -> None:

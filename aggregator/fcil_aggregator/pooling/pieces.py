@@ -1,8 +1,9 @@
 """A masked piece as the store keeps it."""
 
 import enum
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -11,6 +12,7 @@ from fcil_aggregator.store.schema import devices, pieces
 from fcil_proto.masking.pieces import Layout, Words
 from fcil_proto.messages import Seal
 
+_T = TypeVar("_T")
 _CHUNK = 500
 
 
@@ -71,8 +73,8 @@ _SELECT = sa.select(*pieces.c[Piece._fields])
 IS_WAITING = pieces.c.state.in_(WAITING), pieces.c.name.is_not(None), ~pieces.c.dropped
 OF_SEQS = pieces.c.seq.in_(sa.bindparam("seqs", expanding=True))
 _UPDATE = sa.update(pieces).where(OF_SEQS)
-_WORDS = sa.select(pieces.c.masked).where(OF_SEQS)
-_OF_BATCH = _SELECT.where(pieces.c.batch == sa.bindparam("batch"))
+_WORDS = sa.select(pieces.c.seq, pieces.c.masked).where(OF_SEQS)
+_OF_BATCHES = _SELECT.where(pieces.c.batch.in_(sa.bindparam("batches", expanding=True)))
 _OWN = _SELECT.where(
     pieces.c.family == sa.bindparam("family"), pieces.c.id.in_(sa.bindparam("ids", expanding=True))
 )
@@ -86,8 +88,14 @@ def own(db: sa.Connection, family: str, ids: Collection[bytes]) -> list[Piece]:
     return list(map(Piece._make, db.execute(_OWN, {"family": family, "ids": list(ids)})))
 
 
-def in_batch(db: sa.Connection, batch: bytes) -> list[Piece]:
-    return list(map(Piece._make, db.execute(_OF_BATCH, {"batch": batch})))
+def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[Piece]]:
+    """The pieces of batches that are in the ledger."""
+    found = defaultdict(list)
+    for chunk in chunks(names):
+        for piece in map(Piece._make, db.execute(_OF_BATCHES, {"batches": chunk})):
+            if piece.batch and piece.state in IN_LEDGER:
+                found[piece.batch].append(piece)
+    return found
 
 
 def waiting(db: sa.Connection, before: int) -> list[Piece]:
@@ -98,18 +106,23 @@ def waiting(db: sa.Connection, before: int) -> list[Piece]:
     return list(map(Piece._make, db.execute(ordered)))
 
 
-def masked_sum(db: sa.Connection, seqs: list[int], layout: Layout) -> Words | None:
-    """None if any of the pieces is gone."""
-    total, count = layout.zeros(), 0
-    for chunk in _chunks(seqs):
-        for masked in filter(None, db.scalars(_WORDS, {"seqs": chunk})):
-            total += layout.read(masked)
-            count += 1
-    return total if count == len(seqs) else None
+def masked_sums(
+    db: sa.Connection, batches: Sequence[tuple[Sequence[Piece], Layout]]
+) -> list[Words | None]:
+    """For each batch, or None if one of its pieces is gone."""
+    totals = [layout.zeros() for _, layout in batches]
+    unread = {piece.seq: place for place, (own, _) in enumerate(batches) for piece in own}
+    for chunk in chunks(sorted(unread)):
+        for seq, masked in db.execute(_WORDS, {"seqs": chunk}):
+            if masked:
+                place = unread.pop(seq)
+                totals[place] += batches[place][1].read(masked)
+    lacking = set(unread.values())
+    return [None if place in lacking else total for place, total in enumerate(totals)]
 
 
 def update(db: sa.Connection, seqs: list[int], **values: object) -> None:
-    for chunk in _chunks(seqs):
+    for chunk in chunks(seqs):
         db.execute(_UPDATE, {"seqs": chunk} | values)
 
 
@@ -134,5 +147,6 @@ def tell_devices(db: sa.Connection) -> None:
     fleet.update(db, edition=fleet.new_stamp())
 
 
-def _chunks(seqs: list[int]) -> Iterator[list[int]]:
-    return (seqs[start : start + _CHUNK] for start in range(0, len(seqs), _CHUNK))
+def chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    """Few enough at a time for an `IN (...)`."""
+    return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))

@@ -99,6 +99,14 @@ def with_state(group: Group, state: State, looks_like: int = NO_CLASS) -> Group:
     return group._replace(state=state, looks_like=looks_like)
 
 
+def with_class(group: Group, class_id: int) -> Group:
+    """What was decided about its old label no longer holds."""
+    if class_id == group.class_id:
+        return group
+    group = group._replace(class_id=class_id, accepted=False)
+    return with_state(group, State.KEPT) if group.state in groups.SET_ASIDE else group
+
+
 DROPPABLE = ledger.c.state.in_([State.KEPT, *groups.SET_ASIDE]), ledger.c.class_id != NO_CLASS
 ACCEPTABLE = IS_LEFT_OUT, ledger.c.state != State.REMOVED
 
