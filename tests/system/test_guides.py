@@ -61,14 +61,31 @@ def test_teaching(fcil_fleet, monkeypatch):
 
 
 def test_serving():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", str(port)))
+    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", free_port()))
     script, merge = blocks("serving.md", "sh"), "aggregator class merge"
     said = run("bash", "-ec", script.replace(merge, blocks("operating.md", "sh") + merge, 1))
     assert "Stopped." in said
     assert "Dropped 10 images" in said
     assert Path("restored/aggregator.db").exists()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+@pytest.mark.parametrize("noise", ["", "--epsilon 20 --public data/train"])
+def test_privacy(noise):
+    for seed, site in enumerate(["porch", "gate", "yard"], 2):
+        write_classes(Path("sites", site), {"cat": 4, "dog": 4}, seed)
+    script = blocks("privacy.md", "sh").replace("8767", free_port())
+    said = run("bash", "-ec", script.replace("8765", f"{free_port()} {noise}"))
+    assert "cat: 4 images are waiting for other devices" in said
+    assert "The fleet has 2 classes and 8 images from here." in said
+    assert f"Privacy: masked sums{', with ε = 20' * bool(noise)}" in said
+    assert said.count("Stopped.") == 2
+    if not noise:
+        assert "{'cat': 10}" in run(sys.executable, "-c", blocks("privacy.md", "python"))
 
 
 def test_measuring():

@@ -127,6 +127,8 @@ class HelperStore:
         """The code for the aggregator. By default it has the address that was last served."""
         with self.transaction() as db:
             url = to_url(address) if address else db.execute(sa.select(_helper.c.url)).scalar_one()
+        if not url:
+            raise StateError("The helper has no address yet. Start `aggregator helper` first.")
         certificate = x509.load_pem_x509_certificate(self.authority).public_bytes(Encoding.DER)
         return PairingCode(url, certificate, self._public_key(), self.secret).text()
 
