@@ -141,6 +141,20 @@ tests:
               summary: Two classes seem to be one. `aggregator status` names them.
       - {eval_time: 75m, alertname: FcilMergeSuggested, exp_alerts: []}
 
+  - name: the helper is down for a while
+    interval: 1m
+    input_series:
+      - {series: 'fcil_views_awaiting_helper{job="fcil", instance="a"}', values: 12x20 0x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: FcilHelperUnreachable, exp_alerts: []}
+      - eval_time: 18m
+        alertname: FcilHelperUnreachable
+        exp_alerts:
+          - exp_labels: {job: fcil, severity: warning}
+            exp_annotations:
+              summary: Masked pieces wait for the helper. The aggregator's log says why.
+      - {eval_time: 25m, alertname: FcilHelperUnreachable, exp_alerts: []}
+
   - name: a pin is forgotten
     interval: 1m
     input_series:

@@ -67,6 +67,13 @@ groups:
         annotations:
           summary: Some devices' classes are set aside. `aggregator status` shows how to accept or drop them.
 
+      - alert: FcilHelperUnreachable
+        expr: max by (job) (fcil_views_awaiting_helper) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Masked pieces wait for the helper. The aggregator's log says why.
+
       - alert: FcilMergeSuggested
         expr: max by (job) (fcil_suggested_merges) > 0
         for: 1h

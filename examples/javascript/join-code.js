@@ -21,7 +21,8 @@ export function parseJoinCode(text) {
   if (!code.startsWith(PREFIX) || !body.length || crc32(body) !== bytes.readUInt32BE(body.length)) {
     throw new Error("The join code is cut short or mistyped. Copy it from `aggregator invite`.");
   }
-  const [url, secret, authority, hostname] = decode(body);
+  const [url, secret, authority, hostname, , isMasked] = decode(body);
+  if (isMasked) throw new Error("The join code is for a masked fleet, and this client cannot mask.");
   if (new URL(url).protocol !== "wss:") {
     throw new Error(`This client connects over TLS only, and the join code has ${url}.`);
   }

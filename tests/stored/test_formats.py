@@ -9,7 +9,7 @@ import pytest
 
 from fcil_aggregator.admin import backup
 from fcil_edge import Device
-from fcil_fleet.testing.in_process import InProcessAggregator
+from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper
 from fcil_fleet.testing.tiny import tiny_images
 from support import samples
 
@@ -52,3 +52,25 @@ def test_a_fleet_of_format_2_goes_on(source, tmp_path):
             assert device.sync().held == 2
             assert {"eel", "secret", "hound"} < set(device.classes)
         assert samples(host) == {"cat": 10, "lynx": 20, "hound": 20, "ant": 10, "owl": 10}
+
+
+@pytest.mark.parametrize("source", ["fleet", "fleet.backup"])
+def test_a_masked_fleet_of_format_3_goes_on(source, tmp_path):
+    """Its ε is 20. Three devices have a batch of cats and, after the backup, one of dogs. Two have
+    sent a piece of owls, and the third has not yet."""
+    with tarfile.open(Path(__file__).with_name("format-3.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    state = tmp_path / source
+    if state.is_file():
+        backup.restore(state, state := tmp_path / "restored")
+    with (
+        closing(InProcessHelper(tmp_path / "helper")) as helper,
+        closing(InProcessAggregator(state, {"task_quiet": 0.05} | helper.settings())) as host,
+    ):
+        options = {"extractor": tmp_path / "extractor.onnx", "address": host.aggregator.address}
+        for number in 2, 1, 0:
+            with Device(tmp_path / f"device-{number}", **options) as device:
+                device.sync()
+        assert samples(host) == {"cat": 60, "dog": 60, "owl": 60}
+        with Device(tmp_path / "device-0", **options) as device:
+            assert device.unlearn_class("cat").other_views_withdrawn == 40

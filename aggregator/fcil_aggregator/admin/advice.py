@@ -118,7 +118,7 @@ class Advice:
             yield Problem([text], [moved])
         for item in privacy.trouble:
             if item.refused:
-                why = f": its helper code is revoked or wrong. {item.refused:,} pieces wait."
+                why = ": its helper code is revoked or wrong. Its pieces wait for a new one."
                 yield Problem(["The helper refuses device ", item.device_name, why], [])
         if suspects := [item for item in privacy.trouble if item.impossible]:
             most = suspects[0].impossible

@@ -57,14 +57,7 @@ def _print_status(found: Status, advice: Advice) -> None:
         counts = f"{size(found.bytes_in)} in, {size(found.bytes_out)} out"
         print(f"Bytes since it started, at {moment(found.bytes_since)}: {counts}.")
     if found.classes:
-        scores = found.quality.classes
-        print_table(
-            ["Class", "Images", "Views", "Accuracy"],
-            [
-                (name, about["samples"], found.views[name], _estimate(scores.get(name)))
-                for name, about in found.classes.items()
-            ],
-        )
+        _print_classes(found)
     if waiting := found.privacy.waiting:
         rows = [(name, item.views, item.devices) for name, item in waiting.items()]
         print_table(["Waiting for a batch", "Views", "Devices"], rows)
@@ -75,6 +68,15 @@ def _print_status(found: Status, advice: Advice) -> None:
         _print_remedies(problem.remedies)
     if len(problems) > _MOST_PROBLEMS:
         print(f"--json and the status page have {len(problems) - _MOST_PROBLEMS} more.")
+
+
+def _print_classes(found: Status) -> None:
+    titles = ["Class", "Images", "Views"] + (["Accuracy"] if found.privacy.mode == "floor" else [])
+    rows = [
+        (name, about["samples"], found.views[name], _estimate(found.quality.classes.get(name)))
+        for name, about in found.classes.items()
+    ]
+    print_table(titles, [row[: len(titles)] for row in rows])
 
 
 def _print_quality(quality: Quality) -> None:

@@ -70,3 +70,7 @@ def _of_quality(status: Status) -> Iterator[Metric]:
     for reason in "disputed", "harmful", "dropped":
         views.add_metric([reason], sum(item.views for item in portions if item.reason == reason))
     yield views
+    waiting = sum(item.views for item in status.privacy.waiting.values())
+    yield GaugeMetricFamily("fcil_waiting_views", "Masked views that are in no batch yet", waiting)
+    stuck = status.privacy.awaiting_helper
+    yield GaugeMetricFamily("fcil_views_awaiting_helper", "While it cannot be reached", stuck)

@@ -64,7 +64,7 @@ def _subtract_from_group(store: DeviceStore, group: Group, known: KnownImage, fr
         if mean is not None:
             rest = Remainder(frame.space, group.views, group.images, mean)
         weight = known.weight or 0
-        if rest is not None and rest.images > 1 and rest.space == frame.space:
+        if rest and rest.images > 1 and rest.views > weight and rest.space == frame.space:
             mean = _without(
                 rest.mean, rest.views, transform(frame.vector, store.fleet.transform), weight
             )

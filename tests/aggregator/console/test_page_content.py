@@ -3,6 +3,7 @@
 import shlex
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from fcil_aggregator.cli import main
@@ -146,3 +147,14 @@ def test_a_narrow_screen_keeps_names_on_one_line(fleet, host, page):
     page.goto(host.operator.page())
     assert page.locator("#devices").get_by_text("loading dock").bounding_box()["height"] < 25
     assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.fcil_fleet(1, epsilon=3)
+def test_a_masked_fleet_shows_its_epsilon_and_what_waits(fcil_fleet, page):
+    fcil_fleet.stop_helper()
+    fcil_fleet.teach(0, "cat")
+    page.goto(fcil_fleet.operator.page())
+    expect(page.locator("#summary")).to_contain_text("ε = 3")
+    expect(page.locator("#summary")).to_contain_text("10 views waiting for a batch")
+    expect(page.locator("#problems")).to_contain_text("The helper cannot be reached")
+    expect(page.locator("#history")).to_be_hidden()

@@ -61,6 +61,9 @@ export class FleetView {
       section.hidden = !rows.length && !layout.empty;
       table.show(rows);
     }
+    // A masked fleet's devices send no scores.
+    for (const id of ["#history", "#confusions"])
+      this.#find(id).hidden = status.privacy.mode === "masked";
   }
 
   #showCommands(layout, row) {

@@ -74,7 +74,7 @@ function privacyCard({ status: { privacy } }) {
   if (privacy.mode !== "masked") return null;
   const views = Object.values(privacy.waiting).reduce((total, item) => total + item.views, 0);
   return {
-    value: privacy.epsilon ? `Masked, ε = ${privacy.epsilon}` : "Masked",
+    value: privacy.epsilon ? `ε = ${privacy.epsilon}` : "Masked",
     detail: views ? `${format.counted(views, "view")} waiting for a batch` : "Nothing is waiting",
   };
 }
