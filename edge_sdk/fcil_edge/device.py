@@ -62,7 +62,7 @@ class Device(Predicting):
         provider: "cpu", "openvino" or "cuda".
         floor: The fewest views in a shared group.
         helper: In a masked fleet, a code from `aggregator helper invite`, needed once. The
-            default is `FCIL_HELPER`. A device that has one shares nothing that is not masked.
+            default is `FCIL_HELPER`, and "" is none. A device with one shares nothing unmasked.
         epsilon: Share only in a fleet whose ε is at most this. The folder remembers it.
         allow: A method, "masked" or "floor", or a list of them: agree to it, although it reveals
             more than what the device joined under.
@@ -103,9 +103,8 @@ class Device(Predicting):
     ) -> None:
         self._floor = arguments.whole_number("floor", floor, 1, 10_000)
         join = arguments.optional("join", join, str, "text") or os.environ.get(JOIN_VARIABLE)
-        helper = arguments.optional("helper", helper, str, "text") or os.environ.get(
-            HELPER_VARIABLE
-        )
+        if arguments.optional("helper", helper, str, "text") is None:
+            helper = os.environ.get(HELPER_VARIABLE)
         arguments.optional("address", address, str, "text")
         arguments.optional("budget", budget, Budget, "a Budget")
         arguments.optional("on_head", on_head, Callable, "a function")

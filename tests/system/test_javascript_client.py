@@ -313,10 +313,11 @@ def write_code(fields):
 
 def test_it_joins_only_the_aggregator_that_the_code_pins(fleet, client):
     good = client.join
-    url, secret, authority, hostname = read_code(good)
+    url, secret, authority, hostname, method, _, _ = read_code(good)
     for code, message in [
         ("", "needs a join code"),
         (good[:-3], "cut short"),
+        (write_code([url, secret, authority, hostname, method, True]), "cannot mask"),
         (write_code([url.replace("wss:", "ws:"), secret, authority, hostname]), "TLS only"),
         (write_code([url, secret, bytes(32), hostname]), "not the certificate authority"),
         (write_code([url, secret, b"", hostname]), "certificate"),

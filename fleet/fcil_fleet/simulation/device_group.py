@@ -51,7 +51,7 @@ class DeviceGroup:
         proxied: bool,
         throttle: LinkProfile | None,
         space: str | None,
-        helper_codes: Sequence[str | None],
+        helper_codes: Sequence[str],
     ) -> None:
         self._devices: dict[int, Device] = {}
         self._proxies: dict[int, FaultyProxy] = {}

@@ -243,13 +243,13 @@ class Run:
             "features": features,
             "space": space,
         }
-        helper_codes: list[str | None] = [None] * experiment.devices
+        helper_codes = [""] * experiment.devices
         if is_masked(experiment.privacy, experiment.epsilon):
             helper = stack.enter_context(contextlib.closing(InProcessHelper(folder / "helper")))
             file = folder / "public.npy"
             np.save(file, material.train[material.spaces[0]][public])
             settings |= helper.settings(experiment.epsilon, file if len(public) else None)
-            helper_codes = [*helper.store.invite(count=experiment.devices)]
+            helper_codes = helper.store.invite(count=experiment.devices)
         # On a really slow link, deadlines are as in production. Elsewhere none may bite.
         patient = (
             {}
@@ -263,7 +263,7 @@ class Run:
         stack.callback(self.host.close)
         code = self.host.operator.invite()
         self._observer = stack.enter_context(
-            Device(folder / "observer", code, space=space, background=False)
+            Device(folder / "observer", code, space=space, helper="", background=False)
         )
         self._download = 0
         if not features:

@@ -99,7 +99,7 @@ class Fleet:
         """One more device, joined and up to date. `extractor=None` makes it download the file."""
         index, wire = len(self.devices), FaultyProxy(self._loop, self._host.target)
         self.wires.append(wire)
-        own: dict[str, Any] = {"name": f"device-{index}"}
+        own: dict[str, Any] = {"name": f"device-{index}", "helper": ""}
         if self.helper:
             (own["helper"],) = self.helper.store.invite(own["name"])
         self._options.append(own | self._defaults | options)
