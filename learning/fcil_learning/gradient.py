@@ -1,75 +1,137 @@
-"""A device's part in a round of `fclpf-warm`: its loss and gradient on real and pseudo features."""
+"""A round of `fclpf-warm`: a device's loss and gradient, and the gradient that was expected.
 
-from collections.abc import Iterable
-from itertools import pairwise
+The gradient is only the part that group means cannot give: how errors vary with features inside
+each group. docs/updates.md says what it reveals.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
+from fcil_learning.blending import blend, group_means
 from fcil_learning.pseudo import TrainingSet
+from fcil_learning.statistics import Statistics
+from fcil_learning.surrogate import view_residuals
 from fcil_proto.arrays import Array, Floats, Ints
 from fcil_proto.head import Head, softmax
 
 PSEUDO_WEIGHT = 0.1
-"""A pseudo feature counts for this much of the real one that it was made from."""
+"""In the loss, a pseudo feature counts for this much of the real one that it was made from."""
+ERROR_LENGTH = 0.3
+"""A view's errors are clipped to this length, so that many views share the gradient evenly."""
+# The next three trade accuracy, on validation splits, against the fits of benchmarks/leakage.py.
+_LEVERAGE_FLOORS = 4
+"""No view has more leverage than one in a plain mean of this many floors of views."""
+_LEAST_DEGREES_FLOORS = 12
+"""With fewer views than this many floors, less one for each group, the gradient is all zeros. Even
+a random sum of so few is near one of them."""
+_ROWS_PER_DEGREE = 0.1
+"""Rows that are sent, for each of those views. More would come to span the views."""
+_ROW_TEMPERATURE = 3.0
+"""Group means are classified more surely than single views, so their logits are softened."""
 _BATCH_LOGITS = 2**18
 
 
-def loss_and_gradient(
-    head: Head, pages: Iterable[Floats], labels: Ints, floor: int, step: float | None
-) -> dict[str, Array]:
-    """The arrays of an update. `pages` are the features [N, D] in slices, and are read twice.
+def loss(head: Head, pages: Iterable[Floats], labels: Ints) -> float:
+    """The cross-entropy on real and pseudo features. `pages` are the features [N, D] in slices.
 
-    `labels` [N] are rows of the head, in order. The gradient is rounded to `step` times its
-    values' typical size; with None, there is only the loss.
-
-    A view weighs 1 / (its class's views in the fleet). Every feature, real or pseudo, is a
-    prototype plus a real image's residual, so logits are sums of two small tables, and no pseudo
-    feature is ever built.
+    `labels` [N] are rows of the head, in order. A view weighs 1 / (its class's views in the
+    fleet). Every feature, real or pseudo, is a prototype plus a real image's residual, so logits
+    are sums of two small tables, and no pseudo feature is ever built.
     """
-    prototypes, classes = head.prototypes, len(head.names)
-    data = TrainingSet(np.empty((len(labels), 0)), labels, prototypes)
-    of_prototypes = prototypes @ head.weights.T
+    data = TrainingSet(np.empty((len(labels), 0)), labels, head.prototypes)
+    of_prototypes = head.prototypes @ head.weights.T
     of_residuals = np.vstack([page @ head.weights.T for page in pages]) - of_prototypes[labels]
     of_prototypes += head.bias
     weights = 1 / head.views[labels[data.sources]]
     weights[len(labels) :] *= PSEUDO_WEIGHT
-    by_prototype, by_image = np.zeros_like(of_prototypes), np.zeros_like(of_residuals)
-    loss, batch = 0.0, max(1, _BATCH_LOGITS // classes)
-    # A run of one label holds no image twice, so its errors can be added in one go.
-    runs = np.flatnonzero(np.diff(data.labels, prepend=-1, append=-1))
-    for begin, end in pairwise(runs):
+    total, batch = 0.0, max(1, _BATCH_LOGITS // len(head.names))
+    for begin, end in pairwise(np.flatnonzero(np.diff(data.labels, prepend=-1, append=-1))):
         for start in range(begin, end, batch):
             part, label = slice(start, min(start + batch, end)), data.labels[begin]
-            errors = softmax(of_prototypes[label] + of_residuals[data.sources[part]])
-            loss -= float(weights[part] @ np.log(errors[:, label] + 1e-12))
-            if step:
-                errors[:, label] -= 1
-                errors *= weights[part, None]
-                by_prototype[label] += errors.sum(axis=0)
-                by_image[data.sources[part]] += errors
-    arrays = {"loss": Array.of(np.array([loss]))}
-    if step is None:
-        return arrays
-    gradient = by_prototype.T @ (prototypes - prototypes.mean(axis=0))
-    clipped, by_class = clip_to_floor(by_image, floor), np.zeros_like(by_prototype)
-    np.add.at(by_class, labels, clipped)
-    gradient -= by_class.T @ prototypes
+            chances = softmax(of_prototypes[label] + of_residuals[data.sources[part]])
+            total -= float(weights[part] @ np.log(chances[:, label] + 1e-12))
+    return total
+
+
+def gradient(
+    head: Head,
+    pages: Iterable[Floats],
+    labels: Ints,
+    sizes: Ints,
+    *,
+    temperature: float,
+    floor: int,
+    step: float,
+) -> dict[str, Array]:
+    """An update's `weights` [C, D] and `mass` [C], with errors taken at `temperature`.
+
+    Groups are runs of `sizes` [G] views. Values are rounded to `step` times their typical size.
+    `pages` are read twice.
+    """
+    sums = np.zeros(head.weights.shape)
+    if (sizes - 1).sum() < _LEAST_DEGREES_FLOORS * floor:
+        return {"weights": Array.in_steps(sums, 1), "mass": Array.of(np.zeros(len(sums)))}
+    # Only this device knows its features, so they seed noise that is both secret and repeatable.
+    secret = hashlib.sha256(head.weights.tobytes() + head.bias.tobytes())
+    group_logits, group_lengths = [], []
+    for group in _groups(pages, sizes):
+        secret.update(group.tobytes())
+        group_logits.append(group @ head.weights.T + head.bias)
+        group_lengths.append(np.linalg.norm(group - group.mean(axis=0), axis=1))
+    logits, lengths = np.vstack(group_logits), np.concatenate(group_lengths)
+    rows, shares = _rows_to_send(logits, sizes), 1 / head.views[labels]
+    errors = clipped_errors(logits / temperature, labels)[:, rows] * shares[:, None]
+    rng = np.random.default_rng(int.from_bytes(secret.digest(), "little"))
+    weights = blend(errors, lengths, sizes, 1 / (_LEVERAGE_FLOORS * floor), rng)
     for page in pages:
-        gradient += clipped[: len(page)].T @ page
-        clipped = clipped[len(page) :]
-    gradient *= head.columns
-    return arrays | {
-        "weights": Array.in_steps(gradient, step * float(np.sqrt(np.square(gradient).mean()))),
-        "bias": Array.of(by_prototype.sum(axis=0)),
-        "mass": Array.of(np.bincount(data.labels, weights, classes).astype(np.float32)),
+        sums[rows] += weights[: len(page)].T @ page
+        weights = weights[len(page) :]
+    sums *= head.columns
+    mass = np.bincount(labels, shares * np.repeat(1 - 1 / sizes, sizes), len(head.names))
+    return {
+        "weights": Array.in_steps(sums, step * float(np.sqrt(np.square(sums[rows]).mean()))),
+        "mass": Array.of(mass),
     }
 
 
-def clip_to_floor(by_image: Floats, floor: int) -> Floats:
-    """Clip each column of [N, C] so that at least `floor` images share its largest weight.
+def expected_gradient(known: Statistics, head: Head, masses: Floats, temperature: float) -> Floats:
+    """[C, D]: what `gradient` would sum to if views were like the aggregator's pseudo features.
 
-    One badly classified image would otherwise be nearly all of a row of the gradient.
+    `masses` [C, C] is the mass of each class that went into each row.
     """
-    ceiling = np.partition(np.abs(by_image), -floor, axis=0)[-floor]
-    clipped: Floats = by_image.clip(-ceiling, ceiling)
-    return clipped
+    sample_rows = known.sample.rows
+    counts, centres = np.bincount(sample_rows), known.means @ head.weights.T + head.bias
+    sources = np.flatnonzero(masses.any(axis=1)[sample_rows])
+    total, batch = np.zeros_like(head.weights), max(1, _BATCH_LOGITS // max(head.weights.shape))
+    for start in range(0, len(sources), batch):
+        part = sources[start : start + batch]
+        labels, residuals = sample_rows[part], view_residuals(known, part)
+        offsets = residuals @ head.weights.T
+        errors = clipped_errors((centres[labels] + offsets) / temperature, labels)
+        errors -= clipped_errors((centres[labels] - offsets) / temperature, labels)
+        errors *= masses[labels] / (2 * counts[labels, None])
+        total += errors.T @ residuals
+    return total
+
+
+def clipped_errors(logits: Floats, labels: Ints) -> Floats:
+    """[N, C]: the cross-entropy's gradient in the logits, with no view's longer than a limit."""
+    errors = softmax(logits)
+    errors[np.arange(len(labels)), labels] -= 1
+    errors /= np.maximum(np.linalg.norm(errors, axis=1, keepdims=True) / ERROR_LENGTH, 1)
+    return errors
+
+
+def _rows_to_send(logits: Floats, sizes: Ints) -> Ints:
+    """The classes that the group means are most like. The choice tells nothing of single views."""
+    count = max(1, int(_ROWS_PER_DEGREE * (sizes - 1).sum()))
+    likeness = sizes @ softmax(group_means(logits, sizes) / _ROW_TEMPERATURE)
+    return np.argsort(-likeness, kind="stable")[:count]
+
+
+def _groups(pages: Iterable[Floats], sizes: Ints) -> Iterator[Floats]:
+    views = chain.from_iterable(pages)
+    return (np.array(list(islice(views, size))) for size in sizes)

@@ -5,12 +5,13 @@ is all that rounds leave behind: it is the residual, and later tasks start with 
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from itertools import islice
 
 import numpy as np
 
 from fcil_learning.discriminant import Linear
-from fcil_learning.gradient import loss_and_gradient
+from fcil_learning.gradient import expected_gradient, gradient, loss
 from fcil_learning.methods.base import (
     Arrays,
     Building,
@@ -24,25 +25,27 @@ from fcil_learning.methods.base import (
     Updates,
 )
 from fcil_learning.methods.prototypes import Candidate, HeadTraining
-from fcil_learning.surrogate import Surrogate
-from fcil_proto.arrays import Floats
+from fcil_proto.arrays import Array, Floats
 from fcil_proto.head import Head
 from fcil_proto.messages import Recipe
 
-_EFFORT = 3.0
+_EFFORT = 6.0
 """The share of devices in a round is this many times the task's share of all views."""
 _LEAST_DEVICES = 5
-_GRADIENT_STEP = 0.8
-"""Of its values' typical size. Set by the `steps` section of benchmarks/accuracy.py."""
-_SMALL_DATA_ROUNDS = 4
-_SMALL_DATA_STRIDES = 0.07, 0.25
-"""Where the covariance is poorly known, so is the curvature, and a full stride overshoots."""
-_SMALL_DATA_STRIDE_GAIN = 0.6
+_GRADIENT_STEP = 0.6
+"""Of its values' typical size. The `steps` section of benchmarks/accuracy.py varies it."""
+_STRIDES = 0.11, 2.0
+"""Where the covariance is poorly known, so is the curvature, and a full stride overshoots. A full
+one is above 1, since errors are clipped."""
+_STRIDE_GAIN = 1.3
 """Between those, a stride is this * sqrt(degrees of freedom for each feature). Set on validation
 splits, for `small` in benchmarks/situations.py."""
-_LEAST_STRIDE = 0.05
-_LEAST_GAIN = 0.003
-"""Rounds stop once the typical device's loss falls by less than this share."""
+_TEMPERATURES = 1.0, 2.0
+"""With much data and with little. A head of little data has learned its own views, so at 1 only a
+few of them have any error. Set with the stride."""
+_MOST_HALVINGS = 4
+_MOST_SCORINGS = 2
+"""Each gives away one bit, which a crafted head can aim at one view."""
 _FLOORS_FOR_A_ROUND = 4
 _CLIP_MEDIANS = 3
 """No device's gradient counts for more than this many times the median one."""
@@ -52,6 +55,7 @@ _MARGIN_SLACK = 1.25
 
 class FclpfWarm(Method):
     has_rounds = True
+    most_scorings = _MOST_SCORINGS
 
     def build(self, job: Job) -> Building:
         training = HeadTraining(job, prototype_bits=8)
@@ -66,89 +70,91 @@ class FclpfWarm(Method):
     def least_views(self, floor: int) -> int:
         return _FLOORS_FOR_A_ROUND * floor
 
+    def is_scoring(self, recipe: Recipe) -> bool:
+        return not recipe.get("gradient")
+
     def answer(self, recipe: Recipe, head: Head, examples: Examples, floor: int) -> Arrays:
-        step = _GRADIENT_STEP if recipe.get("gradient") else None
-        return loss_and_gradient(head, examples.pages, examples.labels, floor, step)
+        pages, labels, sizes = examples.pages, examples.labels, examples.sizes
+        arrays = {"loss": Array.of(np.array([loss(head, pages, labels)]))}
+        if self.is_scoring(recipe):
+            return arrays
+        if sizes is None:
+            sizes = np.unique(labels, return_counts=True)[1]
+        temperature = recipe.get("temperature", 1.0)
+        if not (isinstance(temperature, float) and temperature >= 1):
+            return {}
+        return arrays | gradient(
+            head, pages, labels, sizes, temperature=temperature, floor=floor, step=_GRADIENT_STEP
+        )
 
 
 def _rounds(
     job: Job, training: HeadTraining, first: Candidate
 ) -> Generator[Round, Updates, tuple[Candidate, int]]:
-    """The candidate that devices scored best, and the rounds that it took."""
+    """The candidate that devices scored best, and 1 if that is not `first`."""
     known, options = job.statistics, job.options
     classes, features = known.means.shape
+    degrees = known.degrees_of_freedom / features
     # With too few groups to know the covariance there are few devices to ask, so all are asked.
-    is_small = known.degrees_of_freedom < features
-    most = options.rounds or (_SMALL_DATA_ROUNDS if is_small else 1)
-    fraction = options.round_fraction or (1.0 if is_small else min(1.0, _EFFORT * job.fresh_share))
-    stride = 1.0
-    if is_small:
-        stride = _SMALL_DATA_STRIDE_GAIN * math.sqrt(known.degrees_of_freedom / features)
-        stride = float(np.clip(stride, *_SMALL_DATA_STRIDES))
-    least_stride = min(_LEAST_STRIDE, stride / 5)
-    best, trial, done = first, first, 0
-    losses: dict[str, float] = {}
-    for index in range(most + 1):
-        # The last round only scores. Devices keep the head that they scored, so it is free.
-        is_last = index == most or (index > 0 and job.is_late())
-        recipe: Recipe = {} if is_last else {"gradient": True}
-        shapes: Shapes = {"loss": (1,)}
-        if not is_last:
-            shapes |= {"weights": (classes, features), "bias": (classes,), "mass": (classes,)}
-        updates = yield Round(
-            trial.head, recipe, shapes, index, fraction, _LEAST_DEVICES, same=index > 0
-        )
-        if not updates:
+    usual_fraction = 1.0 if degrees < 1 else min(1.0, _EFFORT * job.fresh_share)
+    fraction = options.round_fraction or usual_fraction
+    coolest, warmest = _TEMPERATURES
+    temperature = float(coolest + (warmest - coolest) / (1 + degrees**2))
+    recipe: Recipe = {"gradient": True, "temperature": temperature}
+    shapes: Shapes = {"loss": (1,), "weights": (classes, features), "mass": (classes,)}
+    updates = yield Round(first.head, recipe, shapes, 0, fraction, _LEAST_DEVICES)
+    # A device with few views only scores.
+    gradients = [arrays for arrays in updates.values() if arrays["mass"].values().any()]
+    if not gradients:
+        return first, 0
+    stride = float(np.clip(_STRIDE_GAIN * math.sqrt(degrees), *_STRIDES))
+    change = stride * _correction(job, gradients, first.head, temperature)
+    scorings = min(options.rounds or _MOST_SCORINGS, _MOST_SCORINGS)
+    for index, trial in enumerate(islice(_trials(training, first, change), scorings), 1):
+        # Devices keep the head that they scored, so a scoring is nearly free.
+        scores = yield Round(trial.head, {}, {"loss": (1,)}, index, fraction, same=True)
+        if scores and _median_gain(updates, scores) > 0:
+            return trial, 1
+        if not scores or job.is_late():
             break
-        scores = {device: float(arrays["loss"].values()[0]) for device, arrays in updates.items()}
-        gain = _median_gain(losses, scores) if index else math.inf
-        if gain > 0:
-            best, losses, done = trial, scores, index
-        has_overshot = gain <= 0 and done > 0 and not is_small
-        if is_last or 0 < gain < _LEAST_GAIN or has_overshot:
-            break
-        if gain > 0:
-            measured = _correction(updates, trial, training.surrogate, defend=options.defence)
-            wanted = first.correction + measured
-        else:
-            stride /= 2
-        while stride > least_stride:
-            if found := training.candidate(best.correction + stride * (wanted - best.correction)):
-                trial = found
-                break
-            stride /= 2
-        else:
-            break
-    return best, done
+    return first, 0
 
 
-def _median_gain(before: dict[str, float], after: dict[str, float]) -> float:
+def _trials(training: HeadTraining, first: Candidate, change: Floats) -> Iterator[Candidate]:
+    """With `change`, half of it and so on, but for those that the pseudo features speak against."""
+    for halvings in range(_MOST_HALVINGS + 1):
+        if trial := training.candidate(first.correction + change / 2**halvings):
+            yield trial
+
+
+def _median_gain(before: Updates, after: Updates) -> float:
     """The typical device's fall in loss, as a share. A minority of liars cannot sway it."""
-    gains = [1 - loss / max(before[device], 1e-12) for device, loss in after.items()]
+    gains = [1 - _loss_in(after[device]) / max(_loss_in(before[device]), 1e-12) for device in after]
     return float(np.median(gains))
 
 
-def _correction(updates: Updates, at: Candidate, surrogate: Surrogate, *, defend: bool) -> Floats:
-    """The devices' gradient, less the part of the surrogate's that it takes the place of."""
-    head, centre = at.head, at.linear.centre
-    shift = head.prototypes.mean(axis=0) - centre
+def _loss_in(arrays: Arrays) -> float:
+    return float(arrays["loss"].values()[0])
 
-    def gradient_of(arrays: Arrays) -> Floats:
-        weights, bias = arrays["weights"].values() / head.columns, arrays["bias"].values()
-        return np.column_stack([weights + np.outer(bias, shift), bias])
 
-    masses = np.array([arrays["mass"].values().clip(0, 1) for arrays in updates.values()])
+def _correction(job: Job, updates: list[Arrays], head: Head, temperature: float) -> Floats:
+    """[C, D + 1]: the devices' gradient, less the part of the surrogate's that it replaces."""
+    masses = np.array([arrays["mass"].values().clip(0, 1) for arrays in updates])
     trusts = np.ones(len(updates), np.float32)
-    if defend:
+    if job.options.defence:
         # Each is decoded twice, so that a round's memory is that of one gradient.
-        lengths = [np.linalg.norm(gradient_of(a)[:, :-1] * head.columns) for a in updates.values()]
+        lengths = [np.linalg.norm(arrays["weights"].values()) for arrays in updates]
         for sizes in np.array(lengths), masses.sum(axis=1):
             trusts = np.minimum(trusts, _CLIP_MEDIANS * np.median(sizes) / np.maximum(sizes, 1e-30))
-    gradient = sum(t * gradient_of(a) for t, a in zip(trusts, updates.values(), strict=True))
-    mass = trusts @ masses
-    sent = np.column_stack([head.weights, head.bias + head.weights @ centre])
-    correction: Floats = gradient - surrogate.gradient(sent, mass)
-    return correction / max(1, mass.max())
+    measured, rows_sent = np.zeros_like(head.weights), []
+    for trust, arrays in zip(trusts, updates, strict=True):
+        weights = arrays["weights"].values()
+        measured += trust * weights
+        rows_sent.append(weights.any(axis=1))
+    by_row = (masses.T * trusts) @ np.array(rows_sent)
+    expected = expected_gradient(job.statistics, head, by_row, temperature)
+    change = (measured / head.columns - expected) / max(1, by_row.max())
+    return np.pad(change, ((0, 0), (0, 1)))
 
 
 def _earlier_correction(job: Job, start: Linear) -> Floats | None:

@@ -34,9 +34,11 @@ def build(answer):
 
 def honest(step):
     features, labels = draw(100, 1).reshape(-1, FEATURES), np.repeat(np.arange(CLASSES), 100)
+    by_device = features.reshape(-1, 5, 5, FEATURES).swapaxes(0, 1)
+    own_labels, sizes = labels[::5], np.full(CLASSES * 4, 5)
     return {
-        str(n): METHOD.answer(step.recipe, step.head, Examples([features[n::5]], labels[n::5]), 5)
-        for n in range(5)
+        str(n): METHOD.answer(step.recipe, step.head, Examples(list(own), own_labels, sizes), 5)
+        for n, own in enumerate(by_device)
     }
 
 
@@ -70,3 +72,22 @@ def test_a_liar_who_is_alone_in_a_round_cannot_wreck_the_head(scale):
 
     outcome, sent = build(liar)
     assert accuracy(outcome.head) > accuracy(sent[0]) - 0.03
+
+
+def test_one_gradient_is_asked_for_and_no_more_scorings_than_a_device_gives():
+    recipes = []
+
+    def never_better(step):
+        recipes.append(step.recipe)
+        loss = {"loss": Array.of(np.array([1.0]))}
+        return {name: arrays | loss for name, arrays in honest(step).items()}
+
+    build(never_better)
+    assert list(map(METHOD.is_scoring, recipes)) == [False] + [True] * METHOD.most_scorings
+
+
+@pytest.mark.parametrize("temperature", [0.0, float("nan"), "hot", None])
+def test_a_device_sits_out_at_a_temperature_that_makes_no_sense(temperature):
+    head = build(lambda _: {})[0].head
+    examples = Examples([draw(100, 1)[0]], np.zeros(100, int))
+    assert METHOD.answer({"gradient": True, "temperature": temperature}, head, examples, 5) == {}
