@@ -1,6 +1,8 @@
 """Answering the aggregator's rounds."""
 
 import logging
+import math
+import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -11,7 +13,9 @@ import numpy as np
 from fcil_edge.storage import groups
 from fcil_edge.storage.queries import pages
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.sync import round_limit
 from fcil_edge.sync.events import AnswerRound
+from fcil_edge.sync.round_limit import RoundGroup
 from fcil_edge.teaching.grouping import ViewSums, view_means
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Arrays, Examples, Method
@@ -21,6 +25,7 @@ from fcil_proto.errors import InputError
 from fcil_proto.head import Head
 from fcil_proto.messages import Plan, Train, TrainNetwork, Update
 from fcil_proto.names import name_key
+from fcil_proto.vectors import vector_name
 
 _log = logging.getLogger("fcil_edge")
 _PAGE = 64
@@ -89,13 +94,35 @@ class Rounds:
 
     def _train_head(self, request: Train, head: Head, plan: Plan) -> Arrays:
         method = self._method(plan)
-        if method is None:
+        if method is None or not _reads_features_as_shared(head, plan):
             return {}
         least = method.least_views(self._floor)
-        shared = _SharedViews(self._store, head, max(method.example_values // head.dim, least))
-        if len(shared.labels) < least:
+        with self._store.transaction() as db:
+            found = self._groups_in(db, head)
+            chosen = round_limit.admit(db, method, head, request.recipe, found, least)
+        if not chosen:
             return {}
-        return method.answer(request.recipe, head, Examples(shared, shared.labels), self._floor)
+        chosen = _fair_sample(
+            chosen, max(method.example_values // head.dim, 2 * least), self._floor
+        )
+        sizes = np.array([len(group.views) for group in chosen])
+        labels = np.repeat([group.row for group in chosen], sizes)
+        examples = Examples(_SharedViews(self._store, head, chosen), labels, sizes)
+        arrays = method.answer(request.recipe, head, examples, self._floor)
+        if method.most_scorings is None or not arrays:
+            return arrays
+        is_scoring = method.is_scoring(request.recipe)
+        with self._store.transaction() as db:
+            return round_limit.with_loss_hidden(db, arrays, is_scoring=is_scoring)
+
+    def _groups_in(self, db: sqlite3.Connection, head: Head) -> list[RoundGroup]:
+        """Those that the fleet has in an open task, in the order of the head's rows."""
+        rows = {name_key(self._store.current_name(n)): row for row, n in enumerate(head.names)}
+        found: defaultdict[tuple[int, int], dict[int, ViewSums]] = defaultdict(dict)
+        for key, number, view, sum_id, frames in groups.round_sums(db, head.space):
+            if key in rows:
+                found[rows[key], number].setdefault(view, []).append((sum_id, frames))
+        return [RoundGroup(*place, list(found[place].values())) for place in sorted(found)]
 
     def _train_network(self, request: TrainNetwork) -> Arrays:
         if self._trainer is None:
@@ -107,24 +134,31 @@ class Rounds:
         return {name: Array.of(values) for name, values in (trained or {}).items()}
 
 
+def _reads_features_as_shared(head: Head, plan: Plan) -> bool:
+    """Another transform, or a scaling that clips, could blank all views but one."""
+    may_scale = vector_name(head.space) is not None
+    return head.transform == plan.transform and (may_scale or head.model.scaling is None)
+
+
+def _fair_sample(found: list[RoundGroup], most: int, floor: int) -> list[RoundGroup]:
+    """About `most` views, evenly spaced. A large group is cut into parts of at least `floor`."""
+    views = sum(len(group.views) for group in found)
+    if views <= most:
+        return found
+    parts = []
+    for group in found:
+        count = max(1, len(group.views) // floor)
+        parts += [group._replace(views=group.views[start::count]) for start in range(count)]
+    count = math.ceil(len(parts) * most / views)
+    return [parts[index * len(parts) // count] for index in range(count)]
+
+
 class _SharedViews:
-    """The views that the fleet has in an open task, or a fair sample, by their rows in the head.
+    """Each pass reads the views from disk a page at a time, so a round takes little memory."""
 
-    Each pass reads them from disk a page at a time, so a round takes little memory.
-    """
-
-    def __init__(self, store: DeviceStore, head: Head, limit: int) -> None:
+    def __init__(self, store: DeviceStore, head: Head, chosen: list[RoundGroup]) -> None:
         self._store, self._head, self._scaling = store, head, Scaling.of(head)
-        rows = {name_key(store.current_name(name)): row for row, name in enumerate(head.names)}
-        found: defaultdict[tuple[int, int], ViewSums] = defaultdict(list)
-        with store.transaction() as db:
-            for key, view, sum_id, frames in groups.round_sums(db, head.space):
-                if key in rows:
-                    found[rows[key], view].append((sum_id, frames))
-        places, count = sorted(found), min(len(found), limit)
-        chosen = [places[index * len(places) // count] for index in range(count)]
-        self.labels = np.array([row for row, _ in chosen], int)
-        self._sums = [found[place] for place in chosen]
+        self._sums = [view for group in chosen for view in group.views]
 
     def __iter__(self) -> Iterator[Floats]:
         for page in pages(self._sums, _PAGE):
