@@ -93,7 +93,7 @@ def gradient(
     mass = np.bincount(labels, shares * np.repeat(1 - 1 / sizes, sizes), len(head.names))
     return {
         "weights": Array.in_steps(sums, step * float(np.sqrt(np.square(sums[rows]).mean()))),
-        "mass": Array.of(mass),
+        "mass": Array.of(mass.astype(np.float32)),
     }
 
 
@@ -104,7 +104,7 @@ def expected_gradient(known: Statistics, head: Head, masses: Floats, temperature
     """
     sample_rows = known.sample.rows
     counts, centres = np.bincount(sample_rows), known.means @ head.weights.T + head.bias
-    sources = np.flatnonzero(masses.any(axis=1)[sample_rows])
+    sources = np.flatnonzero(masses.sum(axis=1)[sample_rows])
     total, batch = np.zeros_like(head.weights), max(1, _BATCH_LOGITS // max(head.weights.shape))
     for start in range(0, len(sources), batch):
         part = sources[start : start + batch]
