@@ -19,8 +19,6 @@ from fcil_edge.sync import entry_messages
 from fcil_edge.sync.rounds import Rounds
 from fcil_fleet import Fleet
 from fcil_fleet.simulation import scoring
-from fcil_learning.methods import method_named
-from fcil_learning.methods.base import Examples
 from fcil_proto.arrays import Array
 from fcil_proto.head import transform
 
@@ -125,33 +123,6 @@ def arrival(lab, out):
         print("| {} | {:.1f} | {:.1f} |".format(name, *np.mean(pairs, axis=0)), flush=True)
 
 
-def leakage(lab, out):
-    """How near an update comes to single images' residuals, as cosines.
-
-    One figure is for the nearest row. The other is for the best mix of rows, which only someone
-    who has the image could find: it bounds every linear attack.
-    """
-    data = Features(lab, 0)
-    head = data.head(1, [[rows[:100] for rows in data.rows]])
-    for images, floor in (20, 1), (20, 5), (100, 1), (100, 5), (500, 5):
-        rows = np.concatenate([data.rows[n][200 : 200 + images // 4] for n in range(4)])
-        features = transform(data.train[rows], "sqrt-l2")
-        labels = np.array([head.names.index(data.names[n]) for n in data.labels[rows]])
-        examples = Examples([features], labels)
-        arrays = method_named("fclpf-warm").answer({"gradient": True}, head, examples, floor)
-        update = arrays["weights"].values() / head.columns
-        update = update[update.any(axis=1)]  # Small rows are rounded to nothing.
-        known = np.linalg.qr(head.prototypes.T)[0]
-        update, residuals = (x - x @ known @ known.T for x in (update, features))
-        update, residuals = (
-            x / np.linalg.norm(x, axis=1, keepdims=True) for x in (update, residuals)
-        )
-        nearest = np.abs(residuals @ update.T).max(axis=1)
-        mixed = np.linalg.norm(residuals @ np.linalg.qr(update.T)[0], axis=1)
-        figures = np.median(nearest), nearest.max(), np.median(mixed)
-        print("| {} | floor {} | {:.2f} | {:.2f} | {:.2f} |".format(images, floor, *figures))
-
-
 def poisoning(lab, out):
     """5 of 50 devices lie, in their group means and in their updates."""
     rng = np.random.default_rng(0)
@@ -190,4 +161,4 @@ def poisoning(lab, out):
 
 
 if __name__ == "__main__":
-    main(__doc__, small, arrival, leakage, poisoning)
+    main(__doc__, small, arrival, poisoning)
