@@ -66,7 +66,7 @@ def measure(
     ]
     recipe = msgspec.to_builtins(Steps(epochs=10, batch=64, rate=0.1, decay=1e-5))
     warm_method, paper_method = method_named("fclpf-warm"), method_named("fclpf")
-    warm = _seconds(lambda: warm_method.answer({"bits": 4}, head, examples, FLOOR))
+    warm = _seconds(lambda: warm_method.answer({"gradient": True}, head, examples, FLOOR))
     paper = _seconds(lambda: paper_method.answer(recipe, head, examples, FLOOR))
     return {
         "extractor": f"{info.name}, {info.precision}",

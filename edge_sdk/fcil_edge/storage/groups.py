@@ -266,9 +266,10 @@ _IN_ROUNDS = f"""
 """
 
 
-def round_sums(db: sqlite3.Connection, space: str) -> list[tuple[str, int, int, int]]:
-    """(class, view, sum, frames) for the kept features of groups that the fleet's head reads."""
-    query = f"SELECT groups.class, view, sums.id, frames {_IN_ROUNDS} ORDER BY view, sums.id"
+def round_sums(db: sqlite3.Connection, space: str) -> list[tuple[str, int, int, int, int]]:
+    """(class, group, view, sum, frames) for kept features of groups that the fleet's head reads."""
+    columns = "groups.class, number, view, sums.id, frames"
+    query = f"SELECT {columns} {_IN_ROUNDS} ORDER BY view, sums.id"
     return db.execute(query, (space,)).fetchall()
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from fcil_edge.device import FLOOR
 from fcil_learning.methods.base import Examples, Job, Method
 from fcil_learning.methods.prototypes import MOST_TRAINED_CLASSES
 from fcil_learning.statistics import statistics_of
@@ -82,7 +83,9 @@ class ScaleModel:
         """A device's views of so many of the newest classes."""
         rows = np.arange(self.classes - min(classes, self.classes, views), self.classes)
         each = -(-views // len(rows))
-        return Examples([self._views(row, each) for row in rows.tolist()], np.repeat(rows, each))
+        sizes = [len(group) for group in np.array_split(range(each), max(1, each // FLOOR))]
+        pages = [self._views(row, each) for row in rows.tolist()]
+        return Examples(pages, np.repeat(rows, each), np.tile(sizes, len(rows)))
 
     def length(self, message: Message) -> int:
         """What a message about this model's heads would weigh at the real size."""

@@ -113,6 +113,8 @@ class Examples:
 
     pages: Iterable[Floats]
     labels: Ints
+    sizes: Ints | None = None
+    """[G]: the views come group by group, so many at a time. None makes each class one group."""
 
 
 class Method(ABC):
@@ -132,6 +134,9 @@ class Method(ABC):
     round_deadline: float = 15.0
     example_values: int = 1_500_000
     """A device with more feature values than this gives `answer` a fair sample."""
+    most_scorings: int | None = None
+    """If set, a view enters one round, ever, and then at most this many that only score. Every
+    answer must hold a `loss` [1], of which only this leaves the device: whether it has fallen."""
     simulation_floor: int | None = None
     """The floor of its published experiments, if that is not a device's default."""
 
@@ -142,6 +147,10 @@ class Method(ABC):
     def least_views(self, floor: int) -> int:
         """With fewer, a device sits rounds out: its update would say too much about each."""
         return floor
+
+    def is_scoring(self, recipe: Recipe) -> bool:
+        """Whether the answer to `recipe` is only a score. See `most_scorings`."""
+        return False
 
     def answer(self, recipe: Recipe, head: Head, examples: Examples, floor: int) -> Arrays:
         """The device half: the arrays of an update, or none to sit the round out."""
