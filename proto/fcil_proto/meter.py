@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 
 import msgspec
 
-from fcil_proto.limits import FRAGMENT_BYTES
-
 _TASKS_KEPT = 200
 
 
@@ -82,9 +80,5 @@ class Meter:
 
 def wire_size(payload: int, *, up: bool, tls: bool) -> int:
     """Socket bytes for one websocket message (RFC 6455 section 5.2; RFC 8446 section 5.2)."""
-    if tls and not up and payload > FRAGMENT_BYTES:
-        whole, rest = divmod(payload - 1, FRAGMENT_BYTES)
-        sizes = [FRAGMENT_BYTES] * whole + [rest + 1, 0]
-        return sum(wire_size(size, up=up, tls=tls) for size in sizes)
     frame = payload + (2 if payload < 126 else 4 if payload < 65536 else 10) + 4 * up
     return frame + 22 * -(-frame // 16384) * tls

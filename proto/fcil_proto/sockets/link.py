@@ -5,10 +5,8 @@ import asyncio.sslproto
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
-from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 
 from fcil_proto import limits
@@ -43,15 +41,44 @@ def shrink_tls_buffers() -> None:
     asyncio.sslproto.SSLProtocol.max_size = limits.FRAGMENT_BYTES
 
 
-class Link:
-    """One end of a connection. Many tasks may send; one may receive."""
+class Connection(Protocol):
+    """An open websocket, such as one of `websockets.asyncio`."""
 
-    def __init__(self, connection: Connection, socket: MeteredSocket, limit: int) -> None:
+    transport: asyncio.Transport
+
+    @property
+    def remote_address(self) -> Any: ...
+
+    async def recv(self) -> bytes | str: ...
+
+    async def send(self, message: bytes, /) -> None: ...
+
+    async def pong(self, data: bytes, /) -> None: ...
+
+    async def close(self) -> None: ...
+
+    async def wait_closed(self) -> None: ...
+
+
+class Link:
+    """One end of a connection. Many tasks may send; one may receive.
+
+    `has_own_tls` is for a connection that encrypts above its transport.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        socket: MeteredSocket,
+        limit: int,
+        *,
+        has_own_tls: bool = False,
+    ) -> None:
         self.connection = connection
         self.socket = socket
         self.limit = limit
         """The longest message that `receive` accepts."""
-        self._tls = connection.transport.get_extra_info("ssl_object") is not None
+        self._tls = has_own_tls or connection.transport.get_extra_info("ssl_object") is not None
         self._sending = asyncio.Lock()
         self._beating: asyncio.Task[None] | None = None
         self._settled = 0
@@ -67,14 +94,8 @@ class Link:
                 frame, end = data, start + limits.PART_BYTES
                 if len(data) > limits.PART_BYTES:
                     frame = encode(Part(data[start:end], last=end >= len(data)))
-                await self.connection.send(self._fragments(frame))
+                await self.connection.send(frame)
                 self._count(message, self.socket.on_device, [len(frame)])
-
-    def _fragments(self, frame: bytes) -> bytes | Iterator[bytes]:
-        size = limits.FRAGMENT_BYTES
-        if self.socket.on_device or not self._tls or len(frame) <= size:
-            return frame
-        return (frame[start : start + size] for start in range(0, len(frame), size))
 
     async def receive(self) -> Message:
         parts: list[bytes] = []
@@ -126,5 +147,7 @@ class Link:
         self.connection.transport.abort()
 
     def _count(self, message: Message, up: bool, sizes: list[int]) -> None:
-        count = sum(wire_size(size, up=up, tls=self._tls) for size in sizes)
+        count = 0
+        for size in sizes:
+            count += wire_size(size, up=up, tls=self._tls)
         self.socket.count_message(up, kind_of(message), count)
