@@ -21,9 +21,10 @@ class RecentHeads:
         return self._heads.get(name)
 
     def add(self, name: bytes, head: Head | None) -> None:
-        if self.get(name) is None:
-            # A copy has none of the decoded arrays that its maker may have cached.
-            self._heads[name] = head and Head(head.model)
+        if self.get(name) is not None:
+            return
+        # A copy has none of the decoded arrays that its maker may have cached.
+        self._heads[name] = head and Head(head.model)
         while len(self._heads) > _LEAST_HEADS and self._is_full():
             del self._heads[next(iter(self._heads))]
 

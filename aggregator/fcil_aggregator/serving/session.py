@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
 from collections.abc import Callable
 
 from websockets.exceptions import ConnectionClosed
@@ -30,6 +29,7 @@ from fcil_proto.errors import ProtocolError, RefusedError, StateError
 from fcil_proto.messages import Ack, Hello, Message, Refusal
 from fcil_proto.meter import Bytes
 from fcil_proto.sockets.link import PROGRESS_BYTES, Link
+from fcil_proto.sockets.metered import MeteredSocket
 
 GREETING_SECONDS = 60.0
 _LAST_WORDS_SECONDS = 10.0
@@ -53,7 +53,7 @@ class Session:
         self._limiter, self._downloads = limiter, downloads
         self._core = SessionCore(requests.recent_heads)
         # A head refers to the one sent before it, so messages leave in the order of deciding.
-        self._outbox: deque[Send] = deque()
+        # The lock is fair, and nothing is awaited between deciding and asking for it.
         self._sending = asyncio.Lock()
         self._is_announcing = False
         self._updates: dict[int, asyncio.Future[Arrays]] = {}
@@ -69,8 +69,7 @@ class Session:
                 await self._handle_next()
         finally:
             for future in self._updates.values():
-                if not future.done():
-                    future.set_result({})
+                _settle(future, {})
 
     async def _handle_next(self) -> None:
         self.link.limit = self._core.message_limit
@@ -94,17 +93,21 @@ class Session:
                 raise ConnectionClosed(None, None)
 
     async def _carry_out(self, actions: list[Action]) -> None:
+        sends = []
         for action in actions:
             match action:
-                case Send():
-                    self._queue(action)
                 case Deliver(update):
-                    self._updates[update.token].set_result(update.arrays)
+                    _settle(self._updates[update.token], update.arrays)
+                case Send():
+                    self._log_refusal(action.message)
+                    sends.append(action)
                 case Admit() | Perform():
                     await self._carry_out(await self._use_store(action))
-        is_last = self._core.state is State.CLOSED
-        async with asyncio.timeout(_LAST_WORDS_SECONDS) if is_last else contextlib.nullcontext():
-            await self._flush()
+        if sends and self._core.state is State.CLOSED:
+            async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                await self._send(sends)
+        elif sends:
+            await self._send(sends)
 
     async def _use_store(self, action: Admit | Perform) -> list[Action]:
         try:
@@ -128,24 +131,19 @@ class Session:
         await self._wait_for_share(hello)
         return self._core.admitted(admission, self._live.current)
 
-    def _queue(self, send: Send) -> None:
-        if isinstance(send.message, Refusal) and send.message.code != "basis":
+    def _log_refusal(self, message: Message) -> None:
+        if isinstance(message, Refusal) and message.code != "basis":
             who = self.sender.device[:8] or self.link.connection.remote_address
-            log.warning("Refused %s: %s", who, printable(send.message.reason))
-        self._outbox.append(send)
+            log.warning("Refused %s: %s", who, printable(message.reason))
 
-    async def _flush(self) -> None:
-        if not self._outbox:
-            return
+    async def _send(self, sends: list[Send]) -> None:
         async with self._sending:
-            while self._outbox:
-                message, is_download = self._outbox.popleft()
-                async with self._downloads.turn() if is_download else contextlib.nullcontext():
+            for message, is_download in sends:
+                if is_download:
+                    async with self._downloads.turn():
+                        await self.link.send(message)
+                else:
                     await self.link.send(message)
-
-    async def _send_unasked(self, actions: list[Action]) -> None:
-        with contextlib.suppress(ConnectionClosed):
-            await self._carry_out(actions)
 
     def announce(self) -> None:
         """Tell the device of a new plan or notice, without waiting for it."""
@@ -155,7 +153,8 @@ class Session:
 
     async def _announce(self) -> None:
         while actions := self._core.changed(self._live.current):
-            await self._send_unasked(actions)
+            with contextlib.suppress(ConnectionClosed):
+                await self._carry_out(actions)
         self._is_announcing = False
 
     async def ask(self, question: Question) -> Arrays:
@@ -165,21 +164,25 @@ class Session:
         token, actions = self._core.begin_round(question.request, question.head, question.shapes)
         self.link.limit = self._core.message_limit
         future = self._updates[token] = asyncio.get_running_loop().create_future()
-        self._outbox.extend(action for action in actions if isinstance(action, Send))
-        sending = self._tasks.spawn(self._send_unasked([]))
-        moved, seen = time.monotonic(), self.link.socket.bytes.up
+        is_sent = False
+
+        def give_up() -> None:
+            _settle(future, {})
+            if not is_sent:  # Rounds must not pile up unread.
+                self.link.abort()
+
+        watch = _ProgressWatch(self.link.socket, question.deadline, give_up)
         try:
-            while not future.done() and time.monotonic() - moved < question.deadline:
-                await asyncio.wait([future], timeout=min(1.0, question.deadline))
-                if self.link.socket.bytes.up - seen >= PROGRESS_BYTES:
-                    moved = time.monotonic()
-                seen = self.link.socket.bytes.up
-            return future.result() if future.done() else {}
+            await self._carry_out(actions)
+            is_sent = True
+            return await future
+        except ConnectionClosed:
+            return {}
         finally:
+            watch.cancel()
             self._core.end_round(token)
             del self._updates[token]
-            if not future.done() and not sending.done():  # Rounds must not pile up unread.
-                self.link.abort()
+            give_up()
 
     def take_activity(self) -> Activity:
         """The link's bytes since this was last called."""
@@ -187,3 +190,32 @@ class Session:
         fresh = socket.bytes - self._recorded
         self._recorded += fresh
         return Activity(fresh, time.time() - (time.monotonic() - socket.last_received))
+
+
+class _ProgressWatch:
+    """Calls `on_stall` once the device has shown no progress for `seconds`."""
+
+    def __init__(self, socket: MeteredSocket, seconds: float, on_stall: Callable[[], None]) -> None:
+        self._socket, self._seconds, self._on_stall = socket, seconds, on_stall
+        self._moved = time.monotonic()
+        self._look_later()
+
+    def _look_later(self) -> None:
+        self._seen = self._socket.bytes.up
+        self._timer = asyncio.get_running_loop().call_later(min(1.0, self._seconds), self._look)
+
+    def _look(self) -> None:
+        if self._socket.bytes.up - self._seen >= PROGRESS_BYTES:
+            self._moved = time.monotonic()
+        if time.monotonic() - self._moved < self._seconds:
+            self._look_later()
+        else:
+            self._on_stall()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+
+def _settle(update: asyncio.Future[Arrays], arrays: Arrays) -> None:
+    if not update.done():
+        update.set_result(arrays)
