@@ -163,7 +163,8 @@ class Session:
             return {}
         token, actions = self._core.begin_round(question.request, question.head, question.shapes)
         self.link.limit = self._core.message_limit
-        future = self._updates[token] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[Arrays] = asyncio.get_running_loop().create_future()
+        self._updates[token] = future
         is_sent = False
 
         def give_up() -> None:

@@ -61,14 +61,8 @@ class Sessions:
             if device := session.sender.device:
                 if self._by_device.get(device) is session:
                     del self._by_device[device]
-                self._tasks.spawn(self._sign_off(session))
-
-    async def _sign_off(self, session: Session) -> None:
-        device = session.sender.device
-        await asyncio.gather(
-            self._store.write(presence.set_offline, device, session.token),
-            self._store.write(presence.record_activity, {device: session.take_activity()}),
-        )
+                last = session.token, session.take_activity()
+                self._tasks.spawn(self._store.write(presence.sign_off, device, *last))
 
     async def ask(self, device: str, question: Question) -> Arrays:
         session = self._by_device.get(device)
@@ -76,11 +70,11 @@ class Sessions:
 
     async def keep_alive(self) -> None:
         """Send heartbeats, drop silent links, and record what each link has moved."""
-        activities = {}
+        activities = []
         for device, session in self._by_device.items():
             session.link.beat(self._heartbeat)
             if (activity := session.take_activity()).bytes.total:
-                activities[device] = activity
+                activities.append((device, activity))
         self._limiter.forget_rested(time.monotonic())
         if activities:
             self._tasks.spawn(self._store.write(presence.record_activity, activities))

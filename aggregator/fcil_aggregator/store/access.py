@@ -17,6 +17,13 @@ from fcil_proto.messages import NETWORK_TRAINING, Credential, Hello
 _FIND = sa.select(devices.c.revoked, devices.c.token, devices.c.connections, devices.c.family)
 _FIND = _FIND.where(THIS)
 _ADD = sa.insert(devices)
+_IS_THE_INVITE = invites.c.hash == sa.bindparam("digest")
+_USES_LEFT = sa.select(invites.c.uses).where(
+    _IS_THE_INVITE,
+    invites.c.purpose == sa.bindparam("purpose"),
+    invites.c.expires > sa.bindparam("now"),
+)
+_USE_INVITE = sa.update(invites).where(_IS_THE_INVITE).values(uses=invites.c.uses - 1)
 _ID_BYTES = 16
 
 
@@ -41,10 +48,7 @@ def withdraw_invites(db: sa.Connection) -> int:
 
 
 def is_invited(db: sa.Connection, purpose: str, secret: bytes, now: float) -> bool:
-    query = sa.select(invites.c.uses).where(
-        invites.c.hash == _hash(secret), invites.c.purpose == purpose, invites.c.expires > now
-    )
-    row = db.execute(query).first()
+    row = db.execute(_USES_LEFT, {"digest": _hash(secret), "purpose": purpose, "now": now}).first()
     return row is not None and row.uses != 0
 
 
@@ -106,8 +110,7 @@ def _right_to_join(
             raise RefusedError("revoked", "This device is a copy of one that was revoked.")
         return next((row.family for row in line if row.id == parent), family), parent
     if hello.invite and is_invited(db, "join", hello.invite, now):
-        used = invites.c.hash == _hash(hello.invite)
-        db.execute(sa.update(invites).where(used).values(uses=invites.c.uses - 1))
+        db.execute(_USE_INVITE, {"digest": _hash(hello.invite)})
         return device_id(hello.credential.secret), None
     raise RefusedError(
         "unauthorised",

@@ -13,6 +13,8 @@ from fcil_proto.names import clean_name, name_key
 _DEVICE_SHARE = 0.75
 """Of the room that other devices have left, by default."""
 _LEAST_DEVICE_CLASSES = 16
+_KEYS_A_STATEMENT = 10_000
+"""A database takes only so many parameters."""
 _LOOK_UP = sa.select(class_names.c.key, class_names.c.id, class_names.c.class_id).where(
     class_names.c.key.in_(sa.bindparam("keys", expanding=True))
 )
@@ -55,8 +57,14 @@ def rows(db: sa.Connection) -> dict[int, ClassRow]:
 
 def look_up(db: sa.Connection, names: Iterable[str]) -> dict[str, Name]:
     """Those of `names` that the fleet has, by key."""
-    found = db.execute(_LOOK_UP, {"keys": list({name_key(name) for name in names})})
-    return {key: Name(name_id, class_id) for key, name_id, class_id in found}
+    keys = list({name_key(name) for name in set(names)})
+    return {
+        key: Name(name_id, class_id)
+        for start in range(0, len(keys), _KEYS_A_STATEMENT)
+        for key, name_id, class_id in db.execute(
+            _LOOK_UP, {"keys": keys[start : start + _KEYS_A_STATEMENT]}
+        )
+    }
 
 
 def find(db: sa.Connection, name: str) -> int:

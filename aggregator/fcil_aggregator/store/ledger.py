@@ -1,16 +1,18 @@
 """What devices do to the ledger. A call that refuses has changed nothing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, edits, entries, fleet, groups
+from fcil_aggregator.store.batching import Batched, rows_with
 from fcil_aggregator.store.classes import Name, Room
 from fcil_aggregator.store.edits import Edit
-from fcil_aggregator.store.entries import Sender, Stored
+from fcil_aggregator.store.entries import NewEntry, Sender, Stored
 from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, SET_ASIDE, Group, State
 from fcil_aggregator.store.schema import ledger
 from fcil_proto.errors import RefusedError
@@ -30,11 +32,10 @@ from fcil_proto.messages import (
 from fcil_proto.names import name_key
 from fcil_proto.stored.records import StoredArray
 
-_OWN = (
+_OWN_GROUPS = sa.select(ledger).where(
     ledger.c.family == sa.bindparam("family"),
     ledger.c.id.in_(sa.bindparam("ids", expanding=True)),
 )
-_OWN_IDS, _OWN_GROUPS = sa.select(ledger.c.id).where(*_OWN), sa.select(ledger).where(*_OWN)
 _ADD = sa.insert(ledger)
 
 
@@ -43,39 +44,93 @@ class Quotas(NamedTuple):
     device_bytes: int
 
 
-def contribute(db: sa.Connection, sender: Sender, message: Contribute, quotas: Quotas) -> Ack:
+@Batched
+def contribute(
+    db: sa.Connection, calls: Sequence[tuple[Sender, Contribute, Quotas]]
+) -> list[Ack | RefusedError]:
     """Store the groups of every class for which there is room."""
-    entries.require(db, message.receipt)
-    if stored := entries.find(db, message.id):
-        return _ack(db, sender, stored, quotas)
-    task = entries.open_task_within_quota(db, sender.family, quotas.device_bytes)
-    if entries.reserve(db, sender.family, message.id, message.claims):
-        raise RefusedError("cloned", "A copy of this device has shared some of these images.")
-    # After a restore, groups that once found no room may come in two entries.
-    ids = [group_id for item in message.classes for group_id in item.ids]
-    present = set(db.scalars(_OWN_IDS, {"family": sender.family, "ids": ids}))
-    names = [item.name for item in message.classes if not present.issuperset(item.ids)]
-    known = classes.look_up(db, [*names, *message.guessed])
-    classes.add_missing(db, names, known, sender.family, quotas.classes)
-    no_room = tuple(
-        position
-        for position, item in enumerate(message.classes)
-        if item.name in names and name_key(item.name) not in known
-    )
-    new = [
-        group
-        for item in message.classes
-        if name_key(item.name) in known
-        for group in _new_groups(sender, task, message, item, known)
-        if group.id not in present
+    intake = _Intake(db, [(sender.family, message) for sender, message, _ in calls])
+    refusals: dict[int, RefusedError] = {}
+    for place, call in enumerate(calls):
+        try:
+            intake.take(*call)
+        except RefusedError as refusal:
+            refusals[place] = refusal.with_traceback(None)
+    stored = intake.save()
+    return [
+        refusals.get(place) or _ack(db, sender, stored[message.id], quotas)
+        for place, (sender, message, quotas) in enumerate(calls)
     ]
-    add_groups(db, new)
-    data_bytes = sum(len(group.mean) + len(group.paired) for group in new)
-    entries.use(db, sender.family, 1 + len(new) + len(message.claims), data_bytes)
-    views = sum(group.views for group in new)
-    return _ack(
-        db, sender, entries.add(db, message.id, sender.device, task, views, no_room), quotas
-    )
+
+
+class _Intake:
+    """Takes contributions as if one after another, with all reading before and all writing after.
+
+    Only a new class is written at once, for its id.
+    """
+
+    def __init__(self, db: sa.Connection, offered: Sequence[tuple[str, Contribute]]) -> None:
+        self._db = db
+        messages = [message for _, message in offered]
+        self._gaps = entries.unknown_receipts(db, (message.receipt for message in messages))
+        self._stored = entries.find_all(db, [message.id for message in messages])
+        self._usage = entries.usage_of(db, [family for family, _ in offered])
+        self._claims = entries.Claims(
+            db, ((family, claim) for family, message in offered for claim in message.claims)
+        )
+        ids = (
+            (family, group_id)
+            for family, message in offered
+            for item in message.classes
+            for group_id in item.ids
+        )
+        self._present: defaultdict[str, set[bytes]] = defaultdict(set)
+        for family, group_id in rows_with(db, (ledger.c.family, ledger.c.id), ids):
+            self._present[family].add(group_id)
+        names = [item.name for message in messages for item in message.classes]
+        self._known = classes.look_up(db, chain(names, *(message.guessed for message in messages)))
+        self._entries: dict[bytes, NewEntry] = {}
+        self._groups: list[Group] = []
+        self._used: Counter[str] = Counter()
+
+    def take(self, sender: Sender, message: Contribute, quotas: Quotas) -> None:
+        if message.receipt in self._gaps:
+            raise entries.gap()
+        if message.id in self._stored or message.id in self._entries:
+            return
+        family, known, task = sender.family, self._known, self._usage.task
+        self._usage.require_room(family, quotas.device_bytes, self._used[family])
+        if self._claims.reserve(family, message.id, message.claims):
+            raise RefusedError("cloned", "A copy of this device has shared some of these images.")
+        # After a restore, groups that once found no room may come in two entries.
+        present = self._present[family]
+        names = [item.name for item in message.classes if not present.issuperset(item.ids)]
+        classes.add_missing(self._db, names, known, family, quotas.classes)
+        no_room = tuple(
+            position
+            for position, item in enumerate(message.classes)
+            if item.name in names and name_key(item.name) not in known
+        )
+        new = [
+            group
+            for item in message.classes
+            if name_key(item.name) in known
+            for group in _new_groups(sender, task, message, item, known)
+            if group.id not in present
+        ]
+        present.update(group.id for group in new)
+        self._groups += new
+        data_bytes = sum(len(group.mean) + len(group.paired) for group in new)
+        self._used[family] += entries.quota_bytes(1 + len(new) + len(message.claims), data_bytes)
+        views = sum(group.views for group in new)
+        self._entries[message.id] = NewEntry(message.id, sender.device, task, views, no_room)
+
+    def save(self) -> dict[bytes, Stored]:
+        """Every entry that was not refused, by id."""
+        self._claims.save()
+        add_groups(self._db, self._groups)
+        entries.use_all(self._db, self._used)
+        return self._stored | entries.add_all(self._db, list(self._entries.values()))
 
 
 def add_groups(db: sa.Connection, new: Sequence[Group]) -> None:

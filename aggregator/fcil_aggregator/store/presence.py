@@ -1,11 +1,12 @@
 """Which devices are online, what they have offered to do, and how they have behaved."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from fcil_aggregator.store import schema
+from fcil_aggregator.store.batching import Batched
 from fcil_aggregator.store.groups import IS_LEFT_OUT
 from fcil_aggregator.store.schema import devices, ledger
 from fcil_proto.messages import Ready, Unusable
@@ -51,10 +52,15 @@ def is_excluded(missed: int, missed_at: float, now: float) -> bool:
     return missed >= MISSES_ALLOWED and abs(now - missed_at) < EXCLUDED_SECONDS
 
 
-def set_ready(db: sa.Connection, device: str, ready: Ready) -> None:
-    """An offer for a task that has not begun is ignored."""
-    values = {"ready": ready.task, "willing": ready.willing}
-    db.execute(_SET_READY, values | {"device": device, "task": ready.task})
+@Batched
+def set_ready(db: sa.Connection, calls: Sequence[tuple[str, Ready]]) -> list[None]:
+    """Note a device's offer. One for a task that has not begun is ignored."""
+    rows = [
+        {"device": device, "task": ready.task, "ready": ready.task, "willing": ready.willing}
+        for device, ready in calls
+    ]
+    db.execute(_SET_READY, rows)
+    return [None] * len(calls)
 
 
 def set_unusable(db: sa.Connection, device: str, message: Unusable) -> None:
@@ -62,15 +68,20 @@ def set_unusable(db: sa.Connection, device: str, message: Unusable) -> None:
     db.execute(CHANGE, values | {"device": device})
 
 
-def set_offline(db: sa.Connection, device: str, token: bytes) -> None:
-    """Note the end of the link that brought `token`, unless a newer link has replaced it."""
-    db.execute(_SET_OFFLINE, OFFLINE | {"device": device, "old": token})
+@Batched
+def sign_off(db: sa.Connection, calls: Sequence[tuple[str, bytes, Activity]]) -> list[None]:
+    """Note the end of a device's link. It stays online if a newer link has replaced the token."""
+    db.execute(
+        _SET_OFFLINE, [OFFLINE | {"device": device, "old": token} for device, token, _ in calls]
+    )
+    record_activity(db, [(device, activity) for device, _, activity in calls])
+    return [None] * len(calls)
 
 
-def record_activity(db: sa.Connection, activities: Mapping[str, Activity]) -> None:
+def record_activity(db: sa.Connection, activities: Iterable[tuple[str, Activity]]) -> None:
     rows = [
         {"device": device, "up": item.bytes.up, "down": item.bytes.down, "seen": item.heard}
-        for device, item in activities.items()
+        for device, item in activities
     ]
     db.execute(_ADD_BYTES, rows)
 
