@@ -146,6 +146,17 @@ class LightDevice:
         await asyncio.wrap_future(future)
 
 
+async def visit(member: MemoryMember, meter: Meter, goal: Goal) -> None:
+    """Connect, reach the goal and leave, as a device does that has `background=False`."""
+    device = LightDevice(member, meter)
+    running = asyncio.create_task(device.client.run())
+    try:
+        await device.reach(goal)
+    finally:
+        device.client.stop()
+        await asyncio.wait([running])
+
+
 async def _answer_with_the_head(asked: AnswerRound) -> Update:
     if asked.head is None:
         return Update(asked.request.token)

@@ -21,7 +21,7 @@ from fcil_aggregator.admin.operator import Operator
 from fcil_edge.device import FLOOR
 from fcil_edge.sync.connect import fetch_authority
 from fcil_edge.sync.events import Goal
-from fcil_fleet.capacity.light_device import LightDevice, MemoryMember
+from fcil_fleet.capacity.light_device import LightDevice, MemoryMember, visit
 from fcil_fleet.testing.child_process import AggregatorProcess
 from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto import limits
@@ -36,24 +36,34 @@ from fcil_proto.meter import Meter
 from fcil_proto.sockets.link import shrink_tls_buffers
 
 _SECONDS = 1800
-_JOINING = 100
+_SECONDS_A_DEVICE = 0.1
+"""A run may take `_SECONDS`, or this for each device if that is longer."""
+_AT_ONCE = 100
+"""How many devices join together or, with `sync_only`, are linked together."""
 
 
 class Load(msgspec.Struct, frozen=True):
-    """Every task brings `classes` new classes. With `rounds`, an update is a trained head."""
+    """Every task brings `classes` new classes. With `rounds`, an update is a trained head.
+
+    With `sync_only`, a device connects once to contribute and once to fetch the head.
+    """
 
     devices: int
     classes: int = 100
     features: int = 512
     tasks: int = 1
     rounds: int | None = None
+    sync_only: bool = False
     tls: bool = True
     restart: bool = False
     database: str | None = None
 
 
 def run_load(load: Load) -> dict[str, Any]:
-    if load.devices + 100 > raise_descriptor_limit():
+    if load.sync_only and load.rounds:
+        raise InputError("Rounds need devices that stay linked. Give --rounds or --sync-only.")
+    links = min(load.devices, _AT_ONCE) if load.sync_only else load.devices
+    if links + 100 > raise_descriptor_limit():
         raise InputError(f"{load.devices} devices need more open files. Raise `ulimit -Hn`.")
     if load.classes * load.tasks > limits.CLASSES or load.features > limits.FEATURES:
         raise InputError(
@@ -120,38 +130,44 @@ class _Driver:
         self._load, self._server, self._operator, self._watch = load, server, operator, watch
         self._space = read_info(tiny_extractor(load.features)).space
         self._rng = np.random.default_rng(0)
-        self._devices: list[LightDevice] = []
+        self._meter = Meter()
+        self._members: list[MemoryMember] = []
+        self._linked: dict[MemoryMember, LightDevice] = {}
 
     async def run(self) -> dict[str, Any]:
-        async with asyncio.timeout(_SECONDS), asyncio.TaskGroup() as group:
+        seconds = max(_SECONDS, _SECONDS_A_DEVICE * self._load.devices)
+        async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
             self._group = group
             figures = await self._measure()
-            for device in self._devices:
+            for device in self._linked.values():
                 device.client.stop()
         return figures
 
     async def _measure(self) -> dict[str, Any]:
         load = self._load
-        invitation, meter = self._operator.invite(), Meter()
+        invitation = self._operator.invite()
         code = JoinCode.parse(invitation)
-        authority = await fetch_authority(code, meter) if code.authority else b""
-        self._devices = [
-            LightDevice(MemoryMember(invitation, authority, willing=bool(load.rounds)), meter)
+        authority = await fetch_authority(code, self._meter) if code.authority else b""
+        self._members = [
+            MemoryMember(invitation, authority, willing=bool(load.rounds))
             for _ in range(load.devices)
         ]
-        joining, _ = await self._timed(self._each(self._join))
+        times: dict[str, float] = {}
+        if not load.sync_only:
+            times["join"], _ = await self._timed(self._each(self._join, _AT_ONCE))
         spent = np.sum([await self._task(task) for task in range(load.tasks)], axis=0)
         (sharing, sharing_cpu), (making, making_cpu), (pulling, pulling_cpu) = spent.tolist()
         cpu = making_cpu / load.rounds if load.rounds else sharing_cpu + making_cpu + pulling_cpu
         figures: dict[str, Any] = {"devices": load.devices}
-        times = {"join": joining, "contribute": sharing, "head": making, "pull": pulling}
+        times |= {"contribute": sharing, "head": making, "pull": pulling}
         if load.restart:
             times["restart"], _ = await self._timed(asyncio.to_thread(self._restart))
-            times["reconnect"], _ = await self._timed(self._each(_until_online))
+        if load.restart and not load.sync_only:
+            times["reconnect"], _ = await self._timed(self._each(self._until_online, _AT_ONCE))
         with self._operator.database.snapshot() as db:
             stored = sum(about["samples"] for about in status.read(db).classes.values())
         self._watch.sample()
-        acknowledged = sum(device.member.outbox.acknowledged_views for device in self._devices)
+        acknowledged = sum(member.outbox.acknowledged_views for member in self._members)
         figures |= {
             "lost_updates": (acknowledged - stored) // FLOOR,
             "aggregator_peak_rss_mib": round(self._watch.peak / 2**20, 1),
@@ -163,35 +179,48 @@ class _Driver:
         }
         return figures | {f"{name}_seconds": round(value, 2) for name, value in times.items()}
 
-    async def _join(self, device: LightDevice) -> None:
+    async def _join(self, member: MemoryMember) -> None:
+        device = self._linked[member] = LightDevice(member, self._meter)
         self._group.create_task(device.client.run())
         await device.reach(Goal.EXTRACTOR)  # It needs none, so that is reached with the welcome.
+
+    async def _reach(self, member: MemoryMember, goal: Goal) -> None:
+        if self._load.sync_only:
+            await visit(member, self._meter, goal)
+        else:
+            await self._linked[member].reach(goal)
+
+    async def _until_online(self, member: MemoryMember) -> None:
+        """It only watches: a request would cut the device's back-off short."""
+        while not self._linked[member].client.online:
+            await asyncio.sleep(0.05)
 
     async def _task(self, task: int) -> list[tuple[float, float]]:
         """Wall and aggregator CPU seconds for contributing, making the head and pulling."""
         load = self._load
         centres = self._rng.normal(size=(load.classes, load.features))
-        numbers = {device: number for number, device in enumerate(self._devices)}
+        numbers = {member: number for number, member in enumerate(self._members)}
+        at_once = _AT_ONCE if load.sync_only else load.devices
 
-        async def contribute(device: LightDevice) -> None:
-            for own in range(numbers[device] % load.classes, load.classes, load.devices):
+        async def contribute(member: MemoryMember) -> None:
+            for own in range(numbers[member] % load.classes, load.classes, load.devices):
                 mean = transform(
                     centres[own] + self._rng.normal(size=(1, load.features)) / 2, "sqrt-l2"
                 )
                 group_id = secrets.token_bytes(SHORT_ID_BYTES)
                 groups = Groups(f"{task}-{own}", (group_id,), (FLOOR,), Array.of(0.9 * mean, 8))
                 entry = Contribute(secrets.token_bytes(16), self._space, (groups,))
-                device.member.outbox.unsent.append(entry)
-            await device.reach(Goal.SHARE)
+                member.outbox.unsent.append(entry)
+            await self._reach(member, Goal.SHARE)
 
         def make_head() -> None:
             self._operator.close_task()
             self._operator.await_head(_SECONDS)
 
         return [
-            await self._timed(self._each(contribute, everyone=True)),
+            await self._timed(self._each(contribute, at_once)),
             await self._timed(asyncio.to_thread(make_head)),
-            await self._timed(self._each(lambda device: device.reach(Goal.SYNC), everyone=True)),
+            await self._timed(self._each(lambda member: self._reach(member, Goal.SYNC), at_once)),
         ]
 
     def _restart(self) -> None:
@@ -199,19 +228,14 @@ class _Driver:
             self._server.kill()
             self._server.start()
 
-    async def _each(
-        self, work: Callable[[LightDevice], Awaitable[object]], *, everyone: bool = False
-    ) -> None:
-        """For each device: `everyone` at once, or else a hundred at a time."""
-        queue = iter(self._devices)
+    async def _each(self, work: Callable[[MemoryMember], Awaitable[object]], at_once: int) -> None:
+        queue = iter(self._members)
 
         async def take_turns() -> None:
-            for device in queue:
-                await work(device)
+            for member in queue:
+                await work(member)
 
-        await asyncio.gather(
-            *(take_turns() for _ in range(len(self._devices) if everyone else _JOINING))
-        )
+        await asyncio.gather(*(take_turns() for _ in range(at_once)))
 
     async def _timed(self, work: Awaitable[object]) -> tuple[float, float]:
         def cpu() -> float:
@@ -220,9 +244,3 @@ class _Driver:
         started, used = time.monotonic(), cpu()
         await work
         return time.monotonic() - started, cpu() - used
-
-
-async def _until_online(device: LightDevice) -> None:
-    """It only watches: a request would cut the device's back-off short."""
-    while not device.client.online:
-        await asyncio.sleep(0.05)
