@@ -1,5 +1,7 @@
 """The one encoder and the one decoder."""
 
+import functools
+
 import msgspec
 
 from fcil_proto.errors import ProtocolError
@@ -22,4 +24,9 @@ def decode(data: bytes) -> Message:
 
 def kind_of(message: Message) -> str:
     """The message's `type` on the wire."""
-    return str(message.__struct_config__.tag)
+    return _tag_of(type(message))
+
+
+@functools.cache
+def _tag_of(kind: type[Message]) -> str:
+    return str(kind.__struct_config__.tag)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -16,48 +17,40 @@ _T = TypeVar("_T")
 _BATCH = 64
 
 
-class _Write(NamedTuple):
+class _Call(NamedTuple):
     job: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     done: asyncio.Future[Any]
 
 
-class AsyncStore:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self._readers = ThreadPoolExecutor(3, "fcil-store-reader")
-        self._writer = ThreadPoolExecutor(1, "fcil-store-writer")
-        self.computing = ThreadPoolExecutor(1, "fcil-heads")
-        """For long work that reads the store, which must not keep devices from the readers."""
-        self._waiting: list[_Write] = []
+class _Queue:
+    """Calls that wait for a thread. Those that have waited together share one transaction."""
+
+    def __init__(
+        self,
+        threads: ThreadPoolExecutor,
+        transaction: Callable[[], AbstractContextManager[sa.Connection]],
+    ) -> None:
+        self._threads, self._transaction = threads, transaction
+        self._waiting: list[_Call] = []
         self._flushing: asyncio.Task[None] | None = None
 
-    async def read(
-        self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
-    ) -> _T:
-        def run() -> _T:
-            with self.database.snapshot() as db:
-                return job(db, *args, **kwargs)
-
-        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
-
-    async def write(
-        self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
-    ) -> _T:
-        """Returns once the change is on disk. A job that refuses must have changed nothing."""
+    def add(
+        self, job: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> asyncio.Future[_T]:
         future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Write(job, args, kwargs, future))
+        self._waiting.append(_Call(job, args, kwargs, future))
         if self._flushing is None or self._flushing.done():
             self._flushing = asyncio.create_task(self._flush())
-        return await future
+        return future
 
     async def _flush(self) -> None:
         loop = asyncio.get_running_loop()
         while self._waiting:
             batch, self._waiting = self._waiting[:_BATCH], self._waiting[_BATCH:]
             try:
-                results = await loop.run_in_executor(self._writer, self._commit, batch)
+                results = await loop.run_in_executor(self._threads, self._run, batch)
             except Exception as error:
                 results = [error] * len(batch)
             for (*_, future), result in zip(batch, results, strict=True):
@@ -68,9 +61,9 @@ class AsyncStore:
                 else:
                     future.set_result(result)
 
-    def _commit(self, batch: list[_Write]) -> list[Any]:
+    def _run(self, batch: list[_Call]) -> list[Any]:
         results: dict[int, Any] = {}
-        with self.database.write() as db:
+        with self._transaction() as db:
             for place, (job, args, kwargs, _) in enumerate(batch):
                 if not isinstance(job, Batched):
                     try:
@@ -78,13 +71,47 @@ class AsyncStore:
                     except RefusedError as refusal:
                         results[place] = refusal
                 elif place not in results:
-                    calls = {at: write.args for at, write in enumerate(batch) if write.job is job}
+                    calls = {at: call.args for at, call in enumerate(batch) if call.job is job}
                     results.update(zip(calls, job.together(db, list(calls.values())), strict=True))
         return [results[place] for place in range(len(batch))]
 
-    async def close(self) -> None:
+    async def wait(self) -> None:
         if self._flushing is not None:
             await self._flushing
+
+
+class AsyncStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._readers = ThreadPoolExecutor(3, "fcil-store-reader")
+        self._writer = ThreadPoolExecutor(1, "fcil-store-writer")
+        self.computing = ThreadPoolExecutor(1, "fcil-heads")
+        """For long work that reads the store, which must not keep devices from the readers."""
+        self._writes = _Queue(self._writer, database.write)
+        self._batched_reads = _Queue(self._readers, database.snapshot)
+
+    async def read(
+        self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        """The job sees a moment after this call."""
+        if isinstance(job, Batched):  # Any other may be long, and must not hold up the next.
+            return await self._batched_reads.add(job, args, kwargs)
+
+        def run() -> _T:
+            with self.database.snapshot() as db:
+                return job(db, *args, **kwargs)
+
+        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+
+    async def write(
+        self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        """Returns once the change is on disk. A job that refuses must have changed nothing."""
+        return await self._writes.add(job, args, kwargs)
+
+    async def close(self) -> None:
+        await self._writes.wait()
+        await self._batched_reads.wait()
         self.computing.shutdown()
         self._readers.shutdown()
         self._writer.shutdown()

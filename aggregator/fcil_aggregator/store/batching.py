@@ -1,4 +1,4 @@
-"""Doing many devices' writes in the statements of one, since a statement costs more than a row."""
+"""Doing many devices' requests in the statements of one: a statement costs more than a row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -14,9 +14,9 @@ _PAIRS_A_STATEMENT = 500
 
 
 class Batched(Generic[_T, *_Ts]):
-    """A write that is called as any other, and of which `AsyncStore` makes waiting calls together.
+    """A job that is called as any other, and of which `AsyncStore` makes waiting calls together.
 
-    It does so at the place of the first, so a call may overtake other kinds of waiting write.
+    It does so at the place of the first, so a call may overtake waiting jobs of other kinds.
 
     Args:
         together: Takes each call's arguments, and gives each one's result or refusal.

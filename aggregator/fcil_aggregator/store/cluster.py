@@ -10,6 +10,9 @@ from fcil_proto.meter import Traffic
 SILENT_SECONDS = 15.0
 """A process that has not reported for this long is taken to be gone."""
 
+_RENEW_REPORT = sa.update(nodes).where(nodes.c.id == sa.bindparam("process"), nodes.c.seen > 0)
+_SILENT = sa.select(nodes.c.id).where(nodes.c.seen < sa.bindparam("since"))
+
 
 class Report(msgspec.Struct):
     """`url`, `hostname` and `authority` go into join codes."""
@@ -27,10 +30,9 @@ class Report(msgspec.Struct):
 def report(db: sa.Connection, process: str, content: Report, now: float) -> bool:
     """False if the process is new, or had been retired or swept away."""
     values = {"seen": now, "report": msgspec.msgpack.encode(content)}
-    this = nodes.c.id == process
-    if db.execute(sa.update(nodes).where(this, nodes.c.seen > 0).values(values)).rowcount:
+    if db.execute(_RENEW_REPORT, values | {"process": process}).rowcount:
         return True
-    db.execute(sa.delete(nodes).where(this))
+    db.execute(sa.delete(nodes).where(nodes.c.id == process))
     db.execute(sa.insert(nodes).values(id=process, **values))
     return False
 
@@ -53,8 +55,8 @@ def retire(db: sa.Connection, process: str) -> None:
 
 def sweep(db: sa.Connection, process: str, silent_since: float) -> None:
     """Clear what other processes, silent since then, have left behind."""
-    gone = list(db.scalars(sa.select(nodes.c.id).where(nodes.c.seen < silent_since)))
-    if gone := [other for other in gone if other != process]:
+    silent = db.scalars(_SILENT, {"since": silent_since})
+    if gone := [other for other in silent if other != process]:
         db.execute(sa.update(devices).where(devices.c.node.in_(gone)).values(presence.OFFLINE))
         db.execute(sa.delete(mail).where(mail.c.node.in_(gone)))
         db.execute(sa.delete(nodes).where(nodes.c.id.in_(gone)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.store.batching import rows_with
+from fcil_aggregator.store.batching import Batched, rows_with
 from fcil_aggregator.store.schema import claims, entries, fleet, usage
 from fcil_proto.errors import RefusedError
 
@@ -105,9 +105,11 @@ def knows(db: sa.Connection, receipt: bytes) -> bool:
     return not unknown_receipts(db, [receipt])
 
 
-def require(db: sa.Connection, receipt: bytes) -> None:
-    if not knows(db, receipt):
-        raise gap()
+@Batched
+def require(db: sa.Connection, calls: Sequence[tuple[bytes]]) -> list[RefusedError | None]:
+    """Refuse a receipt that the ledger lacks."""
+    unknown = unknown_receipts(db, (receipt for (receipt,) in calls))
+    return [gap() if receipt in unknown else None for (receipt,) in calls]
 
 
 def gap() -> RefusedError:

@@ -9,6 +9,9 @@ from fcil_aggregator.store.schema import mail
 COORDINATOR = "coordinator"
 """A request to this address is for whichever process holds the lease."""
 POLL_SECONDS = 0.05
+_UNANSWERED = sa.select(mail.c.id, mail.c.node).where(
+    mail.c.node.in_(sa.bindparam("addresses", expanding=True)), mail.c.reply.is_(None)
+)
 
 
 class RelayedRequest(NamedTuple):
@@ -26,8 +29,7 @@ def post(db: sa.Connection, process: str, device: str, content: bytes) -> int:
 
 def unanswered(db: sa.Connection, addresses: list[str]) -> dict[int, str]:
     """The address of each request that awaits an answer, by id."""
-    query = sa.select(mail.c.id, mail.c.node).where(mail.c.node.in_(addresses))
-    return dict(db.execute(query.where(mail.c.reply.is_(None))).all())
+    return dict(db.execute(_UNANSWERED, {"addresses": addresses}).all())
 
 
 def read(db: sa.Connection, request_id: int) -> RelayedRequest | None:
