@@ -4,6 +4,8 @@ The library's own asyncio front takes several times the memory for a link that i
 """
 
 import asyncio
+import functools
+import io
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,14 +15,14 @@ from typing import Any, cast
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.http11 import Request
-from websockets.protocol import SEND_EOF, State
+from websockets.protocol import SEND_EOF, Protocol, Side, State
 from websockets.server import ServerProtocol
 
 from fcil_aggregator.serving.encryption import RECORD_BYTES, Encryption
 from fcil_proto import limits
-from fcil_proto.sockets.link import WEBSOCKET_OPTIONS
+from fcil_proto.sockets.link import SUBPROTOCOL, WEBSOCKET_OPTIONS
 
-_PROTOCOL_OPTIONS = {key: WEBSOCKET_OPTIONS[key] for key in ("subprotocols", "max_size", "logger")}
+_PROTOCOL_OPTIONS = {key: WEBSOCKET_OPTIONS[key] for key in ("max_size", "logger")}
 _MOST_WAITING = WEBSOCKET_OPTIONS["max_queue"]
 _CLOSING_SECONDS = WEBSOCKET_OPTIONS["close_timeout"]
 
@@ -52,13 +54,16 @@ class ServerConnection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._tls = endpoint.encryption.begin() if endpoint.encryption else None
         # A browser always sends an origin, and no web page has any business here.
-        self._protocol = ServerProtocol(origins=[None], **_PROTOCOL_OPTIONS)
+        self._protocol: Protocol = ServerProtocol(
+            origins=[None], subprotocols=[SUBPROTOCOL], **_PROTOCOL_OPTIONS
+        )
         self._messages: list[bytes | str] = []
         self._unfinished: bytearray | None = None
         self._is_text = self._is_ending = self._is_congested = False
-        self._readable: asyncio.Future[None] | None = None
+        self._on_news: Callable[[], object] | None = None
         self._writable: asyncio.Future[None] | None = None
-        self._lost: asyncio.Future[None] = self._loop.create_future()
+        self._lost: asyncio.Future[None] | None = None
+        self._is_lost = False
         self._deadline: asyncio.TimerHandle | None = None
 
     # For `Link`
@@ -67,12 +72,22 @@ class ServerConnection(asyncio.BufferedProtocol):
     def remote_address(self) -> Any:
         return self.transport.get_extra_info("peername")
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether `recv` would have to wait."""
+        return not self._messages and self._is_open()
+
+    def call_on_news(self, callback: Callable[[], object]) -> None:
+        """In place of waiting in `recv`: once, at the next message or the link's end."""
+        self._on_news = callback
+
     async def recv(self) -> bytes | str:
         """The next message. Raises ConnectionClosed once there is none, and none can come."""
         while not self._messages:
             self._require_open()
-            self._readable = self._loop.create_future()
-            await self._readable
+            news = self._loop.create_future()
+            self.call_on_news(functools.partial(_wake, news))
+            await news
         if len(self._messages) == 1:
             self.transport.resume_reading()
         return self._messages.pop(0)
@@ -102,7 +117,9 @@ class ServerConnection(asyncio.BufferedProtocol):
         await self.wait_closed()
 
     async def wait_closed(self) -> None:
-        await asyncio.shield(self._lost)
+        if not self._is_lost:
+            self._lost = self._lost or self._loop.create_future()
+            await asyncio.shield(self._lost)
 
     def _is_open(self) -> bool:
         return not self._is_ending and not self.transport.is_closing()
@@ -148,38 +165,49 @@ class ServerConnection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._begin_ending()
         self._abort_after(None)
-        self._lost.set_result(None)
-        # The parser and its protocol refer to each other, and a collection may be long in coming.
-        self._protocol.parser.close()
-        self._protocol.parser_exc = self._protocol.handshake_exc = None
+        self._is_lost = True
+        _wake(self._lost)
+        _dismantle(self._protocol)
 
     # Between the two
 
     def _parse(self, data: bytes) -> None:
+        if isinstance(self._protocol, ServerProtocol):
+            data = self._parse_request(self._protocol, data)
+        if not data:
+            return
         protocol = self._protocol
         protocol.receive_data(data)
         for event in protocol.events_received():
-            if isinstance(event, Request):
-                self._answer(event)
-            elif isinstance(event, Frame) and event.opcode in DATA_OPCODES:
+            if isinstance(event, Frame) and event.opcode in DATA_OPCODES:
                 self._assemble(event)
         if self._is_congested and protocol.state is State.OPEN:
             protocol.data_to_send()  # Answers to pings must not pile up unread.
         else:
             self._flush()
 
-    def _answer(self, request: Request) -> None:
-        protocol = self._protocol
-        if protocol.eof_sent:  # What came behind the request was malformed.
-            return
-        page = self._endpoint.page(request.path)
-        protocol.send_response(
-            protocol.accept(request) if page is None else protocol.reject(HTTPStatus.OK, page)
-        )
-        request.headers.clear()  # The parser keeps the request for as long as the link lasts.
-        if protocol.state is State.OPEN:
-            self._abort_after(None)
-            self._endpoint.on_open(self)
+    def _parse_request(self, opening: ServerProtocol, data: bytes) -> bytes:
+        """Returns what follows a request that has opened the websocket."""
+        lines = io.BytesIO(data)
+        for line in lines:  # One at a time, so that it takes nothing past the request's end.
+            opening.receive_data(line)
+            for request in opening.events_received():
+                assert isinstance(request, Request)
+                page = self._endpoint.page(request.path)
+                opening.send_response(
+                    opening.accept(request) if page is None else opening.reject(HTTPStatus.OK, page)
+                )
+            self._flush()
+            if not self._is_open():
+                break
+            if opening.state is State.OPEN:
+                # The first would keep the request, with all its headers, for as long as the link.
+                self._protocol = Protocol(Side.SERVER, **_PROTOCOL_OPTIONS)
+                _dismantle(opening)
+                self._abort_after(None)
+                self._endpoint.on_open(self)
+                return lines.read()
+        return b""
 
     def _assemble(self, frame: Frame) -> None:
         """The protocol has checked the order of the fragments, and their length in all."""
@@ -195,7 +223,12 @@ class ServerConnection(asyncio.BufferedProtocol):
             self._messages.append(str(data, errors="replace") if self._is_text else bytes(data))
             if len(self._messages) > _MOST_WAITING:
                 self.transport.pause_reading()
-            _wake(self._readable)
+            self._tell_news()
+
+    def _tell_news(self) -> None:
+        callback, self._on_news = self._on_news, None
+        if callback:
+            callback()
 
     def _flush(self) -> None:
         encryption = self._endpoint.encryption
@@ -229,7 +262,7 @@ class ServerConnection(asyncio.BufferedProtocol):
             self._abort_after(_CLOSING_SECONDS)
             # To close with bytes unread would reset the link, and the device might lose a refusal.
             self.transport.resume_reading()
-            _wake(self._readable)
+            self._tell_news()
             _wake(self._writable)
 
     def _abort_after(self, seconds: float | None) -> None:
@@ -239,6 +272,12 @@ class ServerConnection(asyncio.BufferedProtocol):
 
     def _abort(self) -> None:
         self.transport.abort()
+
+
+def _dismantle(protocol: Protocol) -> None:
+    """It is part of cycles, and the collector may be long in coming."""
+    protocol.parser.close()
+    protocol.parser_exc = protocol.handshake_exc = None
 
 
 def _wake(waiter: asyncio.Future[None] | None) -> None:

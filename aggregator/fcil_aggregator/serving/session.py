@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from websockets.exceptions import ConnectionClosed
 
@@ -19,9 +20,11 @@ from fcil_aggregator.serving.protocol import (
     State,
 )
 from fcil_aggregator.serving.requests import Requests
+from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.entries import Sender
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.store.presence import Activity
+from fcil_aggregator.store.snapshot import Snapshot
 from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_learning.methods.base import Arrays
 from fcil_proto.commands.display import printable
@@ -35,23 +38,25 @@ GREETING_SECONDS = 60.0
 _LAST_WORDS_SECONDS = 10.0
 
 
+class Services(NamedTuple):
+    """What the sessions of one process share."""
+
+    requests: Requests
+    store: AsyncStore
+    live: LiveSnapshot
+    tasks: BackgroundTasks
+    limiter: RateLimiter
+    downloads: DownloadTurns
+    on_admitted: Callable[["Session"], None]
+
+
 class Session:
     """`sender` and `token` are set once the device is admitted."""
 
-    def __init__(
-        self,
-        link: Link,
-        requests: Requests,
-        live: LiveSnapshot,
-        tasks: BackgroundTasks,
-        limiter: RateLimiter,
-        downloads: DownloadTurns,
-    ) -> None:
-        self.link = link
+    def __init__(self, link: Link, services: Services) -> None:
+        self.link, self._services = link, services
         self.sender, self.token = Sender("", ""), b""
-        self._requests, self._live, self._tasks = requests, live, tasks
-        self._limiter, self._downloads = limiter, downloads
-        self._core = SessionCore(requests.recent_heads)
+        self._core = SessionCore(services.requests.recent_heads)
         # A head refers to the one sent before it, so messages leave in the order of deciding.
         # The lock is fair, and nothing is awaited between deciding and asking for it.
         self._sending = asyncio.Lock()
@@ -59,34 +64,45 @@ class Session:
         self._updates: dict[int, asyncio.Future[Arrays]] = {}
         self._recorded = Bytes()
 
-    async def serve(self, on_admitted: Callable[["Session"], None]) -> None:
-        """Until the link ends. Raises ConnectionClosed or TimeoutError if the device ends it."""
-        self._on_admitted = on_admitted
-        try:
-            async with asyncio.timeout(GREETING_SECONDS):
-                await self._handle_next()
-            while self._core.state is not State.CLOSED:
-                await self._handle_next()
-        finally:
-            for future in self._updates.values():
-                _settle(future, {})
+    @property
+    def is_open(self) -> bool:
+        return self._core.state is not State.CLOSED
 
-    async def _handle_next(self) -> None:
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._services.live.current
+
+    async def greet(self) -> None:
+        """Take the device's `hello`. Raises as `handle_next` does."""
+        async with asyncio.timeout(GREETING_SECONDS):
+            await self.handle_next()
+
+    def end_rounds(self) -> None:
+        """Call this once the link has ended."""
+        for future in self._updates.values():
+            _settle(future, {})
+
+    async def handle_next(self) -> None:
+        """Take one message. Raises ConnectionClosed or TimeoutError if the device ends the link."""
         self.link.limit = self._core.message_limit
         try:
-            message = await self.link.receive()
+            message = await self.link.receive(self._turn)
         except ProtocolError as error:
             await self._carry_out(self._core.failed(error))
             return
         if self._core.state is not State.GREETING and not self._core.is_expected_update(message):
             await self._wait_for_share(message)
             if name := self._core.head_needed_for(message):
-                await self._requests.recall_head(name)
-        await self._carry_out(self._core.received(message, self._live.current))
+                await self._services.requests.recall_head(name)
+        await self._carry_out(self._core.received(message, self._snapshot))
+
+    def _turn(self) -> asyncio.Future[None] | None:
+        """While the store is behind, requests wait as bytes. A round's update is not for it."""
+        return None if self._updates else self._services.store.room()
 
     async def _wait_for_share(self, message: Message) -> None:
         size, connection = self.link.last_message_bytes, self.link.connection
-        delay = self._limiter.delay(self.sender.device, message, size, time.monotonic())
+        delay = self._services.limiter.delay(self.sender.device, message, size, time.monotonic())
         if delay > 0:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(connection.wait_closed(), delay)
@@ -113,23 +129,23 @@ class Session:
         try:
             if isinstance(action, Admit):
                 return await self._admit(action.hello)
-            answer = await self._requests.perform(self.sender, action.request)
+            answer = await self._services.requests.perform(self.sender, action.request)
         except (RefusedError, StateError) as error:
             if isinstance(error, StateError):
                 log.warning("%s", error)
             return self._core.failed(error)
         if isinstance(answer, Ack):
-            self.link.socket.meter.begin_task(max(answer.task, self._live.current.row.task))
-        return self._core.performed(answer, self._live.current)
+            self.link.socket.meter.begin_task(max(answer.task, self._snapshot.row.task))
+        return self._core.performed(answer, self._snapshot)
 
     async def _admit(self, hello: Hello) -> list[Action]:
-        admission = await self._requests.admit(hello)
+        admission = await self._services.requests.admit(hello)
         self.sender, self.token = admission.sender, hello.next_token
         if admission.is_new_clone:
-            self._limiter.deny_burst(self.sender.device, time.monotonic())
-        self._on_admitted(self)
+            self._services.limiter.deny_burst(self.sender.device, time.monotonic())
+        self._services.on_admitted(self)
         await self._wait_for_share(hello)
-        return self._core.admitted(admission, self._live.current)
+        return self._core.admitted(admission, self._snapshot)
 
     def _log_refusal(self, message: Message) -> None:
         if isinstance(message, Refusal) and message.code != "basis":
@@ -140,7 +156,7 @@ class Session:
         async with self._sending:
             for message, is_download in sends:
                 if is_download:
-                    async with self._downloads.turn():
+                    async with self._services.downloads.turn():
                         await self.link.send(message)
                 else:
                     await self.link.send(message)
@@ -149,10 +165,10 @@ class Session:
         """Tell the device of a new plan or notice, without waiting for it."""
         if not self._is_announcing:
             self._is_announcing = True
-            self._tasks.spawn(self._announce())
+            self._services.tasks.spawn(self._announce())
 
     async def _announce(self) -> None:
-        while actions := self._core.changed(self._live.current):
+        while actions := self._core.changed(self._snapshot):
             with contextlib.suppress(ConnectionClosed):
                 await self._carry_out(actions)
         self._is_announcing = False
@@ -184,6 +200,10 @@ class Session:
             self._core.end_round(token)
             del self._updates[token]
             give_up()
+
+    @property
+    def has_activity(self) -> bool:
+        return self.link.socket.bytes != self._recorded
 
     def take_activity(self) -> Activity:
         """The link's bytes since this was last called."""

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
 from fcil_aggregator.coordination.rounds import Question
 from fcil_aggregator.serving.fairness import DownloadTurns, RateLimiter
 from fcil_aggregator.serving.listener import Accepted
 from fcil_aggregator.serving.requests import Requests
-from fcil_aggregator.serving.session import Session
+from fcil_aggregator.serving.session import Services, Session
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import presence
 from fcil_aggregator.store.async_store import AsyncStore
@@ -17,7 +18,8 @@ from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_learning.methods.base import Arrays
 from fcil_proto.sockets.link import Link
 
-_ANNOUNCED_AT_ONCE = 200
+_AT_ONCE = 200
+"""Work for every link is done in steps of this many, which bounds its memory and its delay."""
 
 
 class Sessions:
@@ -29,40 +31,41 @@ class Sessions:
         tasks: BackgroundTasks,
         requests: Requests,
     ) -> None:
-        self._store, self._live, self._tasks, self._requests = store, live, tasks, requests
+        self._store, self._tasks, self._requests = store, tasks, requests
         self._heartbeat = settings.heartbeat
         self._limiter = RateLimiter(settings.request_rate)
-        self._downloads = DownloadTurns(settings.max_transfers)
+        downloads = DownloadTurns(settings.max_transfers)
+        self._services = Services(
+            requests, store, live, tasks, self._limiter, downloads, self._admit
+        )
         self._by_device: dict[str, Session] = {}
         live.on_change = self._follow
 
     def __len__(self) -> int:
         return len(self._by_device)
 
-    async def serve(self, link: Link, accepted: Accepted) -> None:
-        """Greet the device on a new link, and serve it until the link ends."""
+    def begin(self, link: Link) -> Session:
+        """For a new link, whose socket the listener has accepted."""
+        return Session(link, self._services)
 
-        def admitted(session: Session) -> None:
-            device = session.sender.device
-            accepted.mark_admitted()
-            if earlier := self._by_device.get(device):
-                earlier.link.abort()
-            self._by_device[device] = session
-            log.debug("Device %s is online.", device[:8])
-            if device in self._live.current.revoked:
-                link.abort()
+    def end(self, session: Session) -> None:
+        session.end_rounds()
+        if device := session.sender.device:
+            if self._by_device.get(device) is session:
+                del self._by_device[device]
+            last = session.token, session.take_activity()
+            self._tasks.spawn(self._store.write(presence.sign_off, device, *last))
 
-        session = Session(
-            link, self._requests, self._live, self._tasks, self._limiter, self._downloads
-        )
-        try:
-            await session.serve(admitted)
-        finally:
-            if device := session.sender.device:
-                if self._by_device.get(device) is session:
-                    del self._by_device[device]
-                last = session.token, session.take_activity()
-                self._tasks.spawn(self._store.write(presence.sign_off, device, *last))
+    def _admit(self, session: Session) -> None:
+        device, accepted = session.sender.device, session.link.socket
+        assert isinstance(accepted, Accepted)
+        accepted.mark_admitted()
+        if earlier := self._by_device.get(device):
+            earlier.link.abort()
+        self._by_device[device] = session
+        log.debug("Device %s is online.", device[:8])
+        if device in self._services.live.current.revoked:
+            session.link.abort()
 
     async def ask(self, device: str, question: Question) -> Arrays:
         session = self._by_device.get(device)
@@ -70,14 +73,15 @@ class Sessions:
 
     async def keep_alive(self) -> None:
         """Send heartbeats, drop silent links, and record what each link has moved."""
-        activities = []
-        for device, session in self._by_device.items():
-            session.link.beat(self._heartbeat)
-            if (activity := session.take_activity()).bytes.total:
-                activities.append((device, activity))
+        async for sessions in self._in_steps():
+            activities = []
+            for session in sessions:
+                session.link.beat(self._heartbeat)
+                if session.has_activity:
+                    activities.append((session.sender.device, session.take_activity()))
+            if activities:
+                self._tasks.spawn(self._store.write(presence.record_activity, activities))
         self._limiter.forget_rested(time.monotonic())
-        if activities:
-            self._tasks.spawn(self._store.write(presence.record_activity, activities))
 
     def drop_all(self) -> None:
         """The devices will connect again, and find out what the store lacks."""
@@ -96,7 +100,14 @@ class Sessions:
             self._tasks.spawn(self._announce())
 
     async def _announce(self) -> None:
-        for count, session in enumerate(list(self._by_device.values()), 1):
-            session.announce()
-            if count % _ANNOUNCED_AT_ONCE == 0:  # Let other work through.
-                await asyncio.sleep(0.001)
+        async for sessions in self._in_steps():
+            for session in sessions:
+                session.announce()
+
+    async def _in_steps(self) -> AsyncIterator[list[Session]]:
+        everyone = list(self._by_device.values())
+        for start in range(0, len(everyone), _AT_ONCE):
+            if start:
+                await asyncio.sleep(0)  # Let other work through.
+            step = everyone[start : start + _AT_ONCE]
+            yield [one for one in step if self._by_device.get(one.sender.device) is one]

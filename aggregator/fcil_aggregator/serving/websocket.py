@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import AsyncIterator
 
@@ -10,7 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from fcil_aggregator.serving.connection import Endpoint, ServerConnection
 from fcil_aggregator.serving.encryption import Encryption
 from fcil_aggregator.serving.listener import Listener
-from fcil_aggregator.serving.session import GREETING_SECONDS
+from fcil_aggregator.serving.session import GREETING_SECONDS, Session
 from fcil_aggregator.serving.sessions import Sessions
 from fcil_aggregator.serving.tls import Identity
 from fcil_aggregator.tasks import BackgroundTasks, log
@@ -25,24 +26,34 @@ async def accepting(
     def page(path: str) -> str | None:
         return identity.trusted.decode() if path.endswith("/ca.pem") else None
 
-    async def handle(connection: ServerConnection) -> None:
-        accepted = listener.connections.get(connection.transport.get_extra_info("socket").fileno())
-        if accepted is None:
-            return
+    def begin(connection: ServerConnection) -> None:
+        accepted = listener.connections[connection.transport.get_extra_info("socket").fileno()]
         link = Link(connection, accepted, limits.HELLO_BYTES, has_own_tls=encryption is not None)
+        handlers.spawn(attend(connection, sessions.begin(link)))
+
+    def resume(connection: ServerConnection, session: Session) -> None:
+        handlers.spawn(attend(connection, session))
+
+    async def attend(connection: ServerConnection, session: Session) -> None:
+        """A link that is idle has no task, which would be a quarter of its objects' memory."""
         try:
-            await sessions.serve(link, accepted)
+            if not session.sender.device:
+                await session.greet()
+            while session.is_open:
+                if connection.is_idle:
+                    connection.call_on_news(functools.partial(resume, connection, session))
+                    return
+                await session.handle_next()
         except (ConnectionClosed, TimeoutError):
             pass
         except Exception:
             log.exception("A device's link failed.")
+        sessions.end(session)
         await connection.close()
 
     loop, handlers = asyncio.get_running_loop(), BackgroundTasks()
     encryption = Encryption(identity.context) if identity.context else None
-    endpoint = Endpoint(
-        encryption, page, lambda connection: handlers.spawn(handle(connection)), GREETING_SECONDS
-    )
+    endpoint = Endpoint(encryption, page, begin, GREETING_SECONDS)
     server = await loop.create_server(lambda: ServerConnection(endpoint), sock=listener)
     listener.listen(socket.SOMAXCONN)
     try:

@@ -1,6 +1,7 @@
 """The store as the event loop uses it: off the loop, with waiting writes sharing one commit."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -14,7 +15,9 @@ from fcil_proto.errors import RefusedError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_BATCH = 64
+_BATCH = 128
+_BACKLOG = 2 * _BATCH
+"""Enough waiting calls to keep the thread busy. More would only take memory."""
 
 
 class _Call(NamedTuple):
@@ -34,6 +37,7 @@ class _Queue:
     ) -> None:
         self._threads, self._transaction = threads, transaction
         self._waiting: list[_Call] = []
+        self._held_back: deque[asyncio.Future[None]] = deque()
         self._flushing: asyncio.Task[None] | None = None
 
     def add(
@@ -45,10 +49,22 @@ class _Queue:
             self._flushing = asyncio.create_task(self._flush())
         return future
 
+    def room(self) -> asyncio.Future[None] | None:
+        if len(self._waiting) < _BACKLOG and not self._held_back:
+            return None
+        self._held_back.append(asyncio.get_running_loop().create_future())
+        return self._held_back[-1]
+
     async def _flush(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._waiting:
+        while self._waiting or self._held_back:
             batch, self._waiting = self._waiting[:_BATCH], self._waiting[_BATCH:]
+            for _ in range(min(_BACKLOG - len(self._waiting), len(self._held_back))):
+                if not (turn := self._held_back.popleft()).cancelled():
+                    turn.set_result(None)
+            if not batch:
+                await asyncio.sleep(0)
+                continue
             try:
                 results = await loop.run_in_executor(self._threads, self._run, batch)
             except Exception as error:
@@ -108,6 +124,10 @@ class AsyncStore:
     ) -> _T:
         """Returns once the change is on disk. A job that refuses must have changed nothing."""
         return await self._writes.add(job, args, kwargs)
+
+    def room(self) -> asyncio.Future[None] | None:
+        """If many writes are waiting, a turn to await before preparing another."""
+        return self._writes.room()
 
     async def close(self) -> None:
         await self._writes.wait()
