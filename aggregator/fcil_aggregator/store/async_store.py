@@ -111,7 +111,8 @@ class AsyncStore:
     ) -> _T:
         """The job sees a moment after this call."""
         if isinstance(job, Batched):  # Any other may be long, and must not hold up the next.
-            return await self._batched_reads.add(job, args, kwargs)
+            result: _T = await self._batched_reads.add(job, args, kwargs)
+            return result
 
         def run() -> _T:
             with self.database.snapshot() as db:
