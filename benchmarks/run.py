@@ -6,14 +6,17 @@ PYTHON is that of an environment with flwr, whose pins would clash with this one
 """
 
 import argparse
+import contextlib
 import io
 import json
+import secrets
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 from accuracy import Lab
@@ -74,6 +77,39 @@ def rounds(lab, arguments):
 def scale(lab, arguments):
     for devices in 1000, 10_000:
         row(load("--devices", devices, "--restart"))
+
+
+def sleepers(lab, arguments):
+    """Devices that connect only to sync. TLS adds the same to each link, so it is timed once."""
+    row("TLS", load("--sync-only", "--devices", 2000))
+    for devices in 10_000, 100_000:
+        row("no TLS", load("--sync-only", "--devices", devices, "--no-tls"))
+
+
+@contextlib.contextmanager
+def new_database(server):
+    import psycopg
+
+    name = f"fcil_{secrets.token_hex(6)}"
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+        try:
+            yield urlsplit(server)._replace(path=f"/{name}").geturl()
+        finally:
+            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def stores(lab, arguments):
+    if not arguments.postgres:
+        row("skipped: give --postgres")
+        return
+    runs = {"SQLite": [], "PostgreSQL": []}
+    for _ in range(3):
+        runs["SQLite"].append(load("--devices", 1000))
+        with new_database(arguments.postgres) as url:
+            runs["PostgreSQL"].append(load("--devices", 1000, "--database", url))
+    for name, three in runs.items():
+        row(name, {key: statistics.median(run[key] for run in three) for key in three[0]})
 
 
 def growth(lab, arguments):
@@ -233,13 +269,15 @@ def extraction(lab, arguments):
 
 
 if __name__ == "__main__":
-    every = rounds, scale, growth, simulation, sdk, fixture, commands, footprint, links, extraction
+    every = [rounds, scale, sleepers, stores, growth, simulation, sdk, fixture, commands]
+    every += [footprint, links, extraction]
     by_name = {section.__name__: section for section in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)} (default: all)")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--extractors", type=Path, required=True)
     parser.add_argument("--flower", type=Path, default=Path(sys.executable))
+    parser.add_argument("--postgres", metavar="URL", help="a server on which to make databases")
     given = parser.parse_args()
     shared = Lab(given.data, given.extractors)
     for section in given.sections or by_name:
