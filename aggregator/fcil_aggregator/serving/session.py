@@ -86,7 +86,7 @@ class Session:
         """Take one message. Raises ConnectionClosed or TimeoutError if the device ends the link."""
         self.link.limit = self._core.message_limit
         try:
-            message = await self.link.receive(self._turn)
+            message = await self.link.receive()
         except ProtocolError as error:
             await self._carry_out(self._core.failed(error))
             return
@@ -96,8 +96,8 @@ class Session:
                 await self._services.requests.recall_head(name)
         await self._carry_out(self._core.received(message, self._snapshot))
 
-    def _turn(self) -> asyncio.Future[None] | None:
-        """While the store is behind, requests wait as bytes. A round's update is not for it."""
+    def turn(self) -> asyncio.Future[None] | None:
+        """What the next request should wait for, if the store is behind. An update never waits."""
         return None if self._updates else self._services.store.room()
 
     async def _wait_for_share(self, message: Message) -> None:

@@ -32,10 +32,19 @@ async def accepting(
         handlers.spawn(attend(connection, sessions.begin(link)))
 
     def resume(connection: ServerConnection, session: Session) -> None:
-        handlers.spawn(attend(connection, session))
+        """A request waits its turn as bytes, which take far less memory than its task would."""
+
+        def go_on(_: object = None) -> None:
+            if server.is_serving():
+                handlers.spawn(attend(connection, session))
+
+        if turn := session.turn():
+            turn.add_done_callback(go_on)
+        else:
+            go_on()
 
     async def attend(connection: ServerConnection, session: Session) -> None:
-        """A link that is idle has no task, which would be a quarter of its objects' memory."""
+        """A link that is idle has no task, since thousands of suspended ones take memory."""
         try:
             if not session.sender.device:
                 await session.greet()

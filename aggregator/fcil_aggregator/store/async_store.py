@@ -127,8 +127,8 @@ class AsyncStore:
         return await self._writes.add(job, args, kwargs)
 
     def room(self) -> asyncio.Future[None] | None:
-        """If many writes are waiting, a turn to await before preparing another."""
-        return self._writes.room()
+        """If many calls are waiting, a turn to await before preparing another."""
+        return self._writes.room() or self._batched_reads.room()
 
     async def close(self) -> None:
         await self._writes.wait()

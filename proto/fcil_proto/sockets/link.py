@@ -5,8 +5,7 @@ import asyncio.sslproto
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from websockets.exceptions import ConnectionClosed
 
@@ -35,8 +34,6 @@ WEBSOCKET_OPTIONS: dict[str, Any] = {
 MISSED_BEATS = 3
 PROGRESS_BYTES = 64
 """A device in the middle of a download pads its heartbeat to this size, to ask for more time."""
-Turn: TypeAlias = Callable[[], Awaitable[None] | None]
-"""Gives something to wait for, or None if there is no need."""
 
 
 def shrink_tls_buffers() -> None:
@@ -100,16 +97,13 @@ class Link:
                 await self.connection.send(frame)
                 self._count(message, self.socket.on_device, [len(frame)])
 
-    async def receive(self, turn: Turn | None = None) -> Message:
-        """`turn` is asked once a message has begun to arrive, and may put off its decoding."""
+    async def receive(self) -> Message:
         parts: list[bytes] = []
         sizes: list[int] = []
         while True:
             frame = await self.connection.recv()
             if isinstance(frame, str):
                 raise ProtocolError("Messages are binary msgpack, not text.")
-            if turn and not sizes and (waiting := turn()):
-                await waiting
             sizes.append(len(frame))
             if len(parts) * limits.PART_BYTES + len(frame) > self.limit:
                 raise ProtocolError(f"A message is longer than the limit of {self.limit} bytes.")
