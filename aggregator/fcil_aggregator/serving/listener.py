@@ -73,6 +73,8 @@ class Listener(socket.socket):
 
 
 class Accepted(MeteredSocket):
+    __slots__ = ("_listener", "host")
+
     def __init__(self, plain: socket.socket, meter: Meter, listener: Listener, host: str) -> None:
         super().__init__(plain, meter, on_device=False)
         self._listener = listener

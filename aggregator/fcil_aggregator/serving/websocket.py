@@ -33,15 +33,14 @@ async def accepting(
 
     def resume(connection: ServerConnection, session: Session) -> None:
         """A request waits its turn as bytes, which take far less memory than its task would."""
-
-        def go_on(_: object = None) -> None:
-            if server.is_serving():
-                handlers.spawn(attend(connection, session))
-
         if turn := session.turn():
-            turn.add_done_callback(go_on)
+            turn.add_done_callback(functools.partial(go_on, connection, session))
         else:
-            go_on()
+            go_on(connection, session)
+
+    def go_on(connection: ServerConnection, session: Session, _turn: object = None) -> None:
+        if server.is_serving():
+            handlers.spawn(attend(connection, session))
 
     async def attend(connection: ServerConnection, session: Session) -> None:
         """A link that is idle has no task, since thousands of suspended ones take memory."""

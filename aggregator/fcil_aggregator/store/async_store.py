@@ -15,7 +15,7 @@ from fcil_proto.errors import RefusedError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_BATCH = 128
+_BATCH = 64
 _BACKLOG = 2 * _BATCH
 """Enough waiting calls to keep the thread busy. More would only take memory."""
 

@@ -12,6 +12,9 @@ from fcil_proto.meter import Bytes, Meter
 class MeteredSocket(socket.socket):
     """A socket that counts. asyncio's selector loop moves every byte through these methods."""
 
+    # A process may have thousands, and a socket's dictionary is larger than the socket.
+    __slots__ = ("_explained", "bytes", "last_received", "last_sent", "meter", "on_device")
+
     def __init__(self, plain: socket.socket, meter: Meter, *, on_device: bool) -> None:
         super().__init__(plain.family, plain.type, plain.proto, plain.detach())
         self.setblocking(False)
