@@ -63,6 +63,8 @@ class Session:
         self._is_announcing = False
         self._updates: dict[int, asyncio.Future[Arrays]] = {}
         self._recorded = Bytes()
+        self.is_training = False
+        """Whether its last message was an update, so that another is likely to follow."""
 
     @property
     def is_open(self) -> bool:
@@ -90,7 +92,8 @@ class Session:
         except ProtocolError as error:
             await self._carry_out(self._core.failed(error))
             return
-        if self._core.state is not State.GREETING and not self._core.is_expected_update(message):
+        self.is_training = self._core.is_expected_update(message)
+        if self._core.state is not State.GREETING and not self.is_training:
             await self._wait_for_share(message)
             if name := self._core.head_needed_for(message):
                 await self._services.requests.recall_head(name)

@@ -48,7 +48,7 @@ async def accepting(
             if not session.sender.device:
                 await session.greet()
             while session.is_open:
-                if connection.is_idle:
+                if connection.is_idle and not session.is_training:
                     connection.call_on_news(functools.partial(resume, connection, session))
                     return
                 await session.handle_next()
