@@ -2,63 +2,77 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import AsyncIterator
-from http import HTTPStatus
 
-from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
-from websockets.http11 import Request, Response
 
+from fcil_aggregator.serving.connection import Endpoint, ServerConnection
+from fcil_aggregator.serving.encryption import Encryption
 from fcil_aggregator.serving.listener import Listener
-from fcil_aggregator.serving.session import GREETING_SECONDS
+from fcil_aggregator.serving.session import GREETING_SECONDS, Session
 from fcil_aggregator.serving.sessions import Sessions
 from fcil_aggregator.serving.tls import Identity
-from fcil_aggregator.tasks import log
+from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_proto import limits
-from fcil_proto.sockets.link import WEBSOCKET_OPTIONS, Link
+from fcil_proto.sockets.link import Link
 
 
 @contextlib.asynccontextmanager
 async def accepting(
     listener: Listener, identity: Identity, sessions: Sessions
 ) -> AsyncIterator[None]:
-    def plain_request(connection: ServerConnection, request: Request) -> Response | None:
-        if request.path.endswith("/ca.pem"):
-            return connection.respond(HTTPStatus.OK, identity.trusted.decode())
-        return None
+    def page(path: str) -> str | None:
+        return identity.trusted.decode() if path.endswith("/ca.pem") else None
 
-    async def handle(connection: ServerConnection) -> None:
-        descriptor = connection.transport.get_extra_info("socket")
-        accepted = listener.connections.get(descriptor.fileno()) if descriptor else None
-        if accepted is None:
-            return
+    def begin(connection: ServerConnection) -> None:
+        accepted = listener.connections[connection.transport.get_extra_info("socket").fileno()]
+        link = Link(connection, accepted, limits.HELLO_BYTES, has_own_tls=encryption is not None)
+        handlers.spawn(attend(connection, sessions.begin(link)))
+
+    def resume(connection: ServerConnection, session: Session) -> None:
+        """A request waits its turn as bytes, which take far less memory than its task would."""
+        if turn := session.turn():
+            turn.add_done_callback(functools.partial(go_on, connection, session))
+        else:
+            go_on(connection, session)
+
+    def go_on(connection: ServerConnection, session: Session, _turn: object = None) -> None:
+        if server.is_serving():
+            handlers.spawn(attend(connection, session))
+
+    async def attend(connection: ServerConnection, session: Session) -> None:
+        """A link that is idle has no task, since thousands of suspended ones take memory."""
         try:
-            await sessions.serve(Link(connection, accepted, limits.HELLO_BYTES), accepted)
+            if not session.sender.device:
+                await session.greet()
+            while session.is_open:
+                if connection.is_idle and not session.is_training:
+                    connection.call_on_news(functools.partial(resume, connection, session))
+                    return
+                await session.handle_next()
         except (ConnectionClosed, TimeoutError):
             pass
         except Exception:
             log.exception("A device's link failed.")
+        sessions.end(session)
+        await connection.close()
 
-    server = await serve(
-        handle,
-        sock=listener,
-        ssl=identity.context,
-        # A browser always sends an origin, and no web page has any business here.
-        origins=[None],
-        process_request=plain_request,
-        server_header=None,
-        open_timeout=GREETING_SECONDS,
-        **WEBSOCKET_OPTIONS,
-    )
+    loop, handlers = asyncio.get_running_loop(), BackgroundTasks()
+    encryption = Encryption(identity.context) if identity.context else None
+    endpoint = Endpoint(encryption, page, begin, GREETING_SECONDS)
+    server = await loop.create_server(lambda: ServerConnection(endpoint), sock=listener)
     listener.listen(socket.SOMAXCONN)
     try:
         yield
     finally:
-        server.close(close_connections=False)
+        # The server closes last, since a connection that was just accepted still needs it.
+        loop.remove_reader(listener)
         # Devices send again whatever was not acknowledged, so nothing is gained by waiting.
-        closed = asyncio.ensure_future(server.wait_closed())
-        while not closed.done() or listener.connections:
+        while listener.connections:
             for accepted in list(listener.connections.values()):
                 accepted.cut()
             await asyncio.sleep(0.005)
+        server.close()
+        await handlers.wait()
