@@ -6,7 +6,7 @@ PART_BYTES = 256 * 1024
 """A longer message travels in parts of this size."""
 FRAME_BYTES = PART_BYTES + 64
 FRAGMENT_BYTES = 8 * 1024
-"""The most that the aggregator hands to TLS at once: a link's buffer never shrinks again."""
+"""What asyncio's TLS reads at once, in a process of ours that has thousands of such links."""
 HELLO_BYTES = 64 * 1024
 """The most that a device may send before it is admitted."""
 REQUEST_BYTES = 1024 * 1024

@@ -73,7 +73,7 @@ class Coordinator:
 
 
 def _count(db: sa.Connection, task: int) -> Attendance:
-    arrivals = entries.count(db, task)
+    arrivals = entries.last_arrival(db, task)
     return Attendance(arrivals, *presence.count(db, task)) if arrivals else Attendance(0, 0, 0)
 
 

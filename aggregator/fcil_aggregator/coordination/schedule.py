@@ -6,7 +6,10 @@ from fcil_aggregator.settings import Settings
 
 
 class Attendance(NamedTuple):
-    """A task's entries, the devices online, and how many of those have sent all they have."""
+    """The devices online, and how many of those have sent all they have for a task.
+
+    `arrivals` is 0 until the task has an entry, and changes with each one.
+    """
 
     arrivals: int
     online: int

@@ -211,6 +211,15 @@ def count(db: sa.Connection, task: int) -> int:
     return db.execute(sa.select(sa.func.count()).where(entries.c.task == task)).scalar_one()
 
 
+def last_arrival(db: sa.Connection, open_task: int) -> int:
+    """A number that changes with each entry of the open task, or 0 if it has none.
+
+    Unlike `count`, it costs the same however many there are.
+    """
+    row = db.execute(_NEWEST.add_columns(entries.c.task)).first()
+    return int(row.seq) if row and row.task == open_task else 0
+
+
 def new_views(db: sa.Connection, since: int, before: int) -> int:
     """What devices contributed to the tasks `since` to `before` - 1."""
     tasks = entries.c.task >= since, entries.c.task < before
