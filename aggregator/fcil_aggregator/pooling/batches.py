@@ -57,13 +57,7 @@ def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Roo
             _note_impossible(db, batch)
     made = [_group(batch, task) for batch in unmasked if batch.means]
     # What was forgotten or removed meanwhile is kept in no mean.
-    new = [group for group, is_whole in _following(db, made, room) if is_whole]
-    ledger.add_groups(db, [group for group in new if group.counts])
-    if uncounted := [group for group in new if not group.counts]:
-        db.execute(
-            sa.insert(schema.ledger),
-            [dict(zip(Group._fields[1:], group[1:], strict=True)) for group in uncounted],
-        )
+    ledger.add_groups(db, [group for group, is_whole in _following(db, made, room) if is_whole])
     pieces.tell_devices(db)
 
 

@@ -53,6 +53,8 @@ def _next_steps(aggregator: Aggregator, state: Path) -> str:
         f"  Watch the fleet:   aggregator status {where}   (or `aggregator page`)",
         f"  Health, metrics:   {aggregator.monitor.url}/healthz and /metrics",
     ]
+    if snapshot.plan.masking:
+        lines.append("It is masked, so each device also needs a code from the helper's operator.")
     if snapshot.plan.extractor is None:
         lines.append(
             f"It has no extractor yet. Give it one: aggregator upgrade {where} --extractor FILE"

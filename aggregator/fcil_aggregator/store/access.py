@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import entries, fleet
 from fcil_aggregator.store.entries import Sender
+from fcil_aggregator.store.groups import BATCHES
 from fcil_aggregator.store.presence import CHANGE, OFFLINE, THIS
 from fcil_aggregator.store.schema import devices, invites
 from fcil_proto.errors import InputError, RefusedError
@@ -138,10 +139,11 @@ def find_device(db: sa.Connection, text: str) -> str:
 
 
 def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
-    """Each device's name or, if it has none, the start of its id."""
+    """Each device's name or, if it has none, the start of its id. A batch's id is its name."""
     query = sa.select(devices.c.id, devices.c.name).where(devices.c.id == sa.bindparam("id"))
     named = (row for device in ids for row in db.execute(query, {"id": device}))
-    return {device: device[:8] for device in ids} | {row.id: row.name for row in named if row.name}
+    short = {device: device if device.startswith(f"{BATCHES}-") else device[:8] for device in ids}
+    return short | {row.id: row.name for row in named if row.name}
 
 
 def revoked(db: sa.Connection) -> set[str]:

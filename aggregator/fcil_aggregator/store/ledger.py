@@ -13,7 +13,7 @@ from fcil_aggregator.store.batching import Batched, rows_with
 from fcil_aggregator.store.classes import Name, Room
 from fcil_aggregator.store.edits import Edit
 from fcil_aggregator.store.entries import NewEntry, Sender, Stored
-from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, SET_ASIDE, Group, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, Group, State
 from fcil_aggregator.store.schema import ledger
 from fcil_proto.errors import RefusedError
 from fcil_proto.messages import (
@@ -136,7 +136,7 @@ class _Intake:
 def add_groups(db: sa.Connection, new: Sequence[Group]) -> None:
     if new:
         db.execute(_ADD, [dict(zip(Group._fields[1:], g[1:], strict=True)) for g in new])
-        classes.count(db, edits.counts_by_class(new))
+        classes.count(db, edits.counts_by_class(group for group in new if group.counts))
 
 
 def _new_groups(
@@ -214,11 +214,7 @@ def _changed(
     group: Group, change: Change, paired_space: str | None, known: dict[str, Name]
 ) -> Group:
     name = known.get(name_key(change.name)) if change.name is not None else None
-    class_id = name.class_id if name else NO_CLASS
-    if class_id != group.class_id:  # What was decided about its old label no longer holds.
-        group = group._replace(class_id=class_id, accepted=False)
-        if group.state in SET_ASIDE:
-            group = edits.with_state(group, State.KEPT)
+    group = edits.with_class(group, name.class_id if name else NO_CLASS)
     if change.paired and paired_space and paired_space != group.space:
         (paired,) = groups.pack_means(StoredArray.of(change.paired))
         dim = change.paired.shape[0]

@@ -22,15 +22,16 @@ from fcil_proto.arrays import Array
 from fcil_proto.head import Head
 from fcil_proto.messages import (
     Ack,
-    Amend,
     Claim,
     Contribute,
     ExtractorFile,
+    LedgerEntry,
     Plan,
     Refusal,
     Standing,
     Translation,
     Update,
+    Whitening,
 )
 from fcil_proto.meter import Meter
 
@@ -51,14 +52,14 @@ class MemoryOutbox:
         waiting = (replace(e, receipt=self.receipt) for e in self.unsent if e.id not in skip)
         return next(waiting, None)
 
-    def acknowledge(self, entry: Contribute | Amend, ack: Ack) -> None:
+    def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None:
         sent = next(own for own in self.unsent if own.id == entry.id)
         self.unsent.remove(sent)
         accepted = (item for place, item in enumerate(sent.classes) if place not in ack.no_room)
         self.acknowledged_views += sum(sum(item.views) for item in accepted)
         self.receipt, self._last_task = ack.receipt, ack.task
 
-    def note_refusal(self, entry: Claim | Contribute | Amend, refusal: Refusal) -> bool:
+    def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
         return True
 
     def acknowledged(self) -> Sequence[bytes]:
@@ -86,6 +87,18 @@ class MemoryOutbox:
     def release_features(self, before_task: int) -> None: ...
 
     def translate(self, space: str, translation: Translation) -> None: ...
+
+    # It cannot mask.
+
+    def obstacle(self, plan: Plan) -> None: ...
+
+    def needs_whitening(self, plan: Plan) -> bool:
+        return False
+
+    def save_whitening(self, whitening: Whitening) -> None: ...
+
+    def pieces_without_batch(self) -> Sequence[bytes]:
+        return ()
 
 
 class MemoryMember:
