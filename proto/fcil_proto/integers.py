@@ -13,6 +13,9 @@ from fcil_proto.errors import ProtocolError
 from fcil_proto.limits import MESSAGE_BYTES
 
 Integers = npt.NDArray[np.int16]
+_Flags = npt.NDArray[np.bool]
+_Row = tuple[npt.NDArray[np.uint8], int]
+"""Flags, eight to a byte, and how many there are."""
 LARGEST = 2047
 _OWN_CODE_BYTES = 256
 """A longer row of flags pays for a Huffman code of its own."""
@@ -23,11 +26,13 @@ _MOST_BYTES_A_NUMBER = 16
 def pack(numbers: Integers) -> bytes:
     """None may be above `LARGEST` in size."""
     flat = numbers.ravel()
-    left = flat[flat != 0]
-    rows, sizes = [flat != 0, left < 0], np.abs(left)
+    is_nonzero = flat != 0
+    # `compress` is several times as fast as indexing, for flags that follow no pattern.
+    left = flat.compress(is_nonzero)
+    rows, sizes = [is_nonzero, left < 0], np.abs(left)
     for size in range(1, int(sizes.max(initial=0)) + 1):
         rows.append(sizes > size)
-        sizes = sizes[rows[-1]]
+        sizes = sizes.compress(rows[-1])
     packed = [np.packbits(row).tobytes() for row in rows]
     # Runs pay only where nearly all numbers are 0.
     is_sparse = len(left) < _SPARSE * len(flat)
@@ -45,27 +50,42 @@ def unpack(data: bytes, count: int) -> Integers:
     """Raises ProtocolError unless `data` holds exactly `count` numbers."""
     try:
         most = min(_MOST_BYTES_A_NUMBER * count + 2 * LARGEST, MESSAGE_BYTES)
-        rest = np.frombuffer(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most), np.uint8)
+        inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)
     except zlib.error as error:
         raise ProtocolError(f"The numbers of an array are damaged: {error}") from None
+    packed, end = np.frombuffer(inflated, np.uint8), 0
 
-    def flags(wanted: int) -> npt.NDArray[np.bool]:
-        nonlocal rest
-        row, rest = rest[: -(-wanted // 8)], rest[-(-wanted // 8) :]
-        if 8 * len(row) < wanted:
+    def next_row(length: int) -> _Row:
+        nonlocal end
+        start, end = end, end + (length + 7) // 8
+        if end > len(packed):
             raise ProtocolError("The numbers of an array are cut short.")
-        return np.unpackbits(row, count=wanted).view(bool)
+        return packed[start:end], length
 
-    places = np.flatnonzero(flags(count))
-    is_negative = flags(len(places))
-    sizes, growing = np.ones(len(places), np.int16), np.arange(len(places))
-    for size in range(2, LARGEST + 2):
-        growing = growing[np.flatnonzero(flags(len(growing)))]
-        if not len(growing):
-            break
-        sizes[growing] = size
-    if len(growing) or len(rest):
+    is_nonzero = _flags(next_row(count))
+    left = int(np.count_nonzero(is_nonzero))
+    signs = 1 - 2 * _flags(next_row(left)).view(np.int8)
+    rows: list[_Row] = []
+    while left and len(rows) < LARGEST:
+        rows.append(next_row(left))
+        left = int(np.count_nonzero(_flags(rows[-1])))
+    if left or end != len(packed):
         raise ProtocolError("The numbers of an array do not fit its shape.")
-    numbers = np.zeros(count, np.int16)
-    numbers[places] = np.where(is_negative, -sizes, sizes)
-    return numbers
+    # From the largest size down, which needs no table of where each number belongs.
+    sizes = np.zeros(0, np.int16)
+    for size in range(len(rows), 0, -1):
+        sizes = _placed(sizes, _flags(rows[size - 1]), size)
+    return _placed(sizes * signs, is_nonzero, 0)
+
+
+def _flags(row: _Row) -> _Flags:
+    packed, length = row
+    return np.unpackbits(packed, count=length).view(bool)
+
+
+def _placed(numbers: Integers, flags: _Flags, other: int) -> Integers:
+    """The `numbers` in turn where `flags` are set, and `other` elsewhere."""
+    placed = np.empty(len(flags), np.int16)
+    placed.fill(other)
+    placed[flags.nonzero()] = numbers
+    return placed

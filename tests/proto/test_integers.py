@@ -40,3 +40,13 @@ def test_steps_grow_to_suit_the_values(values, step):
     packed = Array.in_steps(values, step)
     (used,) = np.frombuffer(packed.ranges, "<f4")
     assert np.abs(packed.values() - values).max() <= 0.501 * used + 1e-30
+
+
+def test_a_number_past_the_largest_is_refused():
+    with pytest.raises(ProtocolError):
+        integers.unpack(integers.pack(np.array([0, integers.LARGEST + 1], np.int16)), 2)
+
+
+def test_the_bytes_are_those_that_devices_have_stored():
+    numbers, rows = np.array([0, 3, -1, 0, 2], np.int16), [0b01101000, 64, 0b10100000, 128, 0]
+    assert list(zlib.decompress(integers.pack(numbers), wbits=-15)) == rows
