@@ -22,6 +22,8 @@ _Extent = Annotated[int, msgspec.Meta(ge=0, le=limits.MESSAGE_BYTES)]
 _LEAST_STEP = 1e-30
 _MOST_STEPS = 32
 """In a typical value. Packing takes time and space for each step."""
+_FEW_VALUES = 32
+"""Python checks up to this many in less time than numpy takes to begin."""
 _CLIP_SIGMAS = 2.7
 """At 4 bits, outliers past this are clipped: finer steps for the rest lower the total error."""
 
@@ -30,6 +32,14 @@ def dequantise(codes: Codes, ranges: Floats) -> Floats:
     """codes [..., D], with each row's (low, step) as [..., 2] -> float32 [..., D]."""
     values: Floats = codes * ranges[..., 1:] + ranges[..., :1]
     return values
+
+
+def _is_in_range(floats: bytes) -> bool:
+    """Whether each float32 is within `limits.MAGNITUDE`. A NaN fails every comparison."""
+    values = np.frombuffer(floats, "<f4")
+    if len(values) <= _FEW_VALUES:
+        return all(abs(value) <= limits.MAGNITUDE for value in values.tolist())
+    return bool(-limits.MAGNITUDE <= values.min() <= values.max() <= limits.MAGNITUDE)
 
 
 class Array(msgspec.Struct, array_like=True, frozen=True):
@@ -52,12 +62,7 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
     def __post_init__(self) -> None:
         if not self._fits_shape():
             raise ValueError(f"the bytes of an array do not fit its shape {self.shape}")
-        values = np.frombuffer(self.data if self.bits == 32 else self.ranges, "<f4")
-        # A NaN fails both comparisons.
-        if (
-            values.size
-            and not -limits.MAGNITUDE <= values.min() <= values.max() <= limits.MAGNITUDE
-        ):
+        if not _is_in_range(self.data if self.bits == 32 else self.ranges):
             raise ValueError(f"an array holds NaN, infinity or a value past {limits.MAGNITUDE:g}")
 
     def _fits_shape(self) -> bool:
@@ -137,7 +142,11 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
             return np.frombuffer(self.data, "<f4").reshape(self.shape)
         if self.bits != WHOLE:
             return dequantise(*self.codes())
-        values: Floats = self.whole_numbers() * np.frombuffer(self.ranges, "<f4")[0]
+        return self.times_step(self.whole_numbers())
+
+    def times_step(self, numbers: integers.Integers) -> Floats:
+        """With `WHOLE`: the values, from what `whole_numbers` gives."""
+        values: Floats = numbers * np.frombuffer(self.ranges, "<f4")[0]
         if np.abs(values).max(initial=0) > limits.MAGNITUDE:
             raise ProtocolError(f"An array holds a value past {limits.MAGNITUDE:g}.")
         return values

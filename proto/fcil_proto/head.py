@@ -1,7 +1,7 @@
 """The head: a linear layer over transformed features, with each class's name and prototype."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fcil_proto import limits
 from fcil_proto.arrays import WHOLE, Array, Floats
 from fcil_proto.errors import ProtocolError
-from fcil_proto.integers import Integers
+from fcil_proto.integers import LARGEST, Integers
 from fcil_proto.messages import DIGEST_BYTES, ClassEntry, Model, Transform, Weights
 
 _MESSAGES_KEPT = 16
@@ -22,6 +22,10 @@ def transform(features: Floats, kind: Transform) -> Floats:
     """The method's feature transform, on [..., D]. Signs are kept, so any features will do."""
     if kind == "none":
         return features
+    if features.min(initial=0) >= 0:  # As after a ReLU. Restoring signs takes half the time.
+        shares: Floats = features / np.maximum(features.sum(axis=-1, keepdims=True), 1e-24)
+        np.sqrt(shares, out=shares)
+        return shares
     unit: Floats = np.abs(features)
     unit /= np.maximum(unit.sum(axis=-1, keepdims=True), 1e-24)
     np.copysign(np.sqrt(unit, out=unit), features, out=unit)
@@ -30,8 +34,8 @@ def transform(features: Floats, kind: Transform) -> Floats:
 
 def softmax(logits: Floats) -> Floats:
     """Probabilities along the last axis."""
-    exponentials = np.exp(logits - logits.max(-1, keepdims=True))
-    probabilities: Floats = exponentials / exponentials.sum(-1, keepdims=True)
+    probabilities: Floats = np.exp(logits - logits.max(-1, keepdims=True))
+    probabilities /= probabilities.sum(-1, keepdims=True)
     return probabilities
 
 
@@ -57,8 +61,16 @@ class Head:
             known[item] if isinstance(item, int) else item for item in model.classes
         ]
         packed = model.weights or (held.model.weights if held else None)
+        # Decoding is a large part of a round's cost, so what `held` has decoded is kept.
+        self._numbers: Integers | None = None
         if model.relative and packed:
-            packed = _added(held, packed.matrix, self.classes)
+            packed, self._numbers = _added(held, packed.matrix, self.classes)
+        elif held and not model.weights:
+            self._numbers = held._numbers
+        self._decoded: list[Floats | None] = [
+            held._decoded[item] if held and isinstance(item, int) else None
+            for item in model.classes
+        ]
         if packed is None or len(packed.matrix.shape) != 2:
             raise ProtocolError("A head has no weights.")
         self.dim: int = packed.matrix.shape[1]
@@ -84,7 +96,17 @@ class Head:
     @cached_property
     def weights(self) -> Floats:
         """[C, D]"""
-        return self.packed_weights.values() * np.float32(self.model.scale)
+        matrix = self.packed_weights.matrix
+        values = (
+            matrix.times_step(self.whole_numbers()) if matrix.bits == WHOLE else matrix.values()
+        )
+        return values * self.columns * np.float32(self.model.scale)
+
+    def whole_numbers(self) -> Integers:
+        """[C, D]: the weights in steps, for a head that has them so. They must not be changed."""
+        if self._numbers is None:
+            self._numbers = self.packed_weights.matrix.whole_numbers()
+        return self._numbers
 
     @cached_property
     def bias(self) -> Floats:
@@ -94,8 +116,15 @@ class Head:
     @cached_property
     def prototypes(self) -> Floats:
         """[C, D]"""
-        rows: Sequence[Floats] = [entry.prototype.values() for entry in self.classes]
-        return np.array(rows, np.float32).reshape(len(rows), self.dim)
+        prototypes = np.empty((len(self.classes), self.dim), np.float32)
+        for row, values in enumerate(self._prototype_rows()):
+            prototypes[row] = values
+        self._decoded = list(prototypes)
+        return prototypes
+
+    def _prototype_rows(self) -> Iterator[Floats]:
+        for entry, decoded in zip(self.classes, self._decoded, strict=True):
+            yield entry.prototype.values() if decoded is None else decoded
 
     @cached_property
     def views(self) -> Floats:
@@ -137,7 +166,7 @@ class Head:
     @cached_property
     def centre(self) -> Floats:
         """[D]: the mean of the prototypes."""
-        total = sum((entry.prototype.values() for entry in self.classes), np.zeros(self.dim))
+        total = sum(self._prototype_rows(), np.zeros(self.dim))
         centre: Floats = (total / max(len(self.classes), 1)).astype(np.float32)
         return centre
 
@@ -161,7 +190,7 @@ class Head:
         if have[:DIGEST_BYTES] == self.model.digest:
             return replace(message, weights=None)
         if held and own.matrix.bits == WHOLE and _is_on_grid(held, self.dim, own.columns):
-            change = Array.of_integers(own.matrix.whole_numbers() - _numbers_of(held, self.classes))
+            change = Array.of_integers(self.whole_numbers() - _numbers_of(held, self.classes))
             if len(change.data) < len(own.matrix.data) + len(
                 own.columns.data if own.columns else b""
             ):
@@ -176,13 +205,18 @@ def _is_on_grid(head: Head, dim: int, columns: Array | None) -> bool:
 
 def _numbers_of(held: Head, classes: Sequence[ClassEntry]) -> Integers:
     """[C, D]: the held head's weights for these classes, and 0 for any that it lacks."""
-    padded = np.pad(held.packed_weights.matrix.whole_numbers(), ((0, 1), (0, 0)))
+    padded = np.vstack([held.whole_numbers(), np.zeros(held.dim, np.int16)])
     return padded[[held.rows.get(entry.id, -1) for entry in classes]]
 
 
-def _added(held: Head | None, change: Array, classes: Sequence[ClassEntry]) -> Weights:
+def _added(
+    held: Head | None, change: Array, classes: Sequence[ClassEntry]
+) -> tuple[Weights, Integers]:
+    """The held head's weights with `change` added: packed, and as whole numbers."""
     if held is None or (change.bits, held.packed_weights.matrix.bits) != (WHOLE, WHOLE):
         raise ProtocolError("A head refers to weights that this device does not have.")
     change.expect(len(classes), held.dim)
     numbers = _numbers_of(held, classes) + change.whole_numbers()
-    return Weights(Array.of_integers(numbers), held.packed_weights.columns)
+    if np.abs(numbers).max(initial=0) > LARGEST:
+        raise ProtocolError("A head's change takes its weights out of range.")
+    return Weights(Array.of_integers(numbers), held.packed_weights.columns), numbers
