@@ -62,6 +62,7 @@ this many times that lower, so that images do not merge by chance under a narrow
 _LEAST_FOR_SPREAD = 5
 _SPREAD_SAMPLE = 32
 _CANDIDATES = 4
+_FEW_VIEWS = 64
 
 
 class View(NamedTuple):
@@ -109,8 +110,9 @@ class ClassViews:
             # Most photos are near no view, and then the spread is never asked for.
             latest = hashes[: start + _SPREAD_SAMPLE][-_SPREAD_SAMPLE:]
             spread = cache(partial(self._spread, latest, dim))
-            for frame in hashes[start : start + _SPREAD_SAMPLE]:
-                place = self._match(frame, spread)
+            frames = hashes[start : start + _SPREAD_SAMPLE]
+            for frame, is_far in zip(frames, self._out_of_reach(frames), strict=True):
+                place = None if is_far and not self._has_repeats else self._match(frame, spread)
                 view = self._begin(frame) if place is None else self._extend(place, frame)
                 numbers.append(view.number)
                 is_new.append(place is None)
@@ -152,6 +154,20 @@ class ClassViews:
         if not has_views and (usual <= _ONE_SCENE or close <= _DISTINCT_NEIGHBOUR):
             return None
         return (usual - _FIXED_CAMERA) * math.exp(-_CHANCE_DEVIATIONS / math.sqrt(dim))
+
+    def _out_of_reach(self, frames: Hashes) -> list[bool]:
+        """Which are known to be far from every view's first frame, and from the frames before.
+
+        A short cut for a class of few views, where numpy's calls cost more than its arithmetic.
+        """
+        if self._has_repeats or len(self._views) > _FEW_VIEWS:
+            return [False] * len(frames)
+        is_near = differing_bits(frames, np.concatenate([self._firsts, frames])) <= _REACH
+        # Each frame is near itself, so it is far if that is the first one that it is near.
+        is_far: list[bool] = (
+            is_near.argmax(axis=1) == np.arange(len(self._views), is_near.shape[1])
+        ).tolist()
+        return is_far
 
     def _match(self, frame: Hashes, spread: Callable[[bool], float | None]) -> int | None:
         """The place of the view that `frame` belongs to."""

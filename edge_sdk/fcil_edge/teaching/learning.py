@@ -174,6 +174,8 @@ class LearnCall:
     def _doubts(self, frames: list[NewFrame]) -> list[Doubt]:
         """By the fleet's head or, if there is none, by the device's own."""
         if head := self._store.usable_head:
+            if not _has_any_class(head, frames):
+                return []
             space, classifier = head.space, Classifier.of(head)
         elif any(new.key in self._earlier_classes for new in frames):
             space, classifier = self._own_head
@@ -212,9 +214,14 @@ def put_in_classes(
             classifier.add_on_commit(frames)
 
 
+def _has_any_class(head: Head, frames: Sequence[NewFrame]) -> bool:
+    """If not, the head has nothing to say of them, and need not be decoded."""
+    return not {new.key for new in frames}.isdisjoint(map(name_key, head.names))
+
+
 def _note_guesses(head: Head | None, frames: Sequence[NewFrame]) -> None:
     """Score frames with the fleet's head, which has not seen them, unless it lacks their class."""
-    if head is None or head.space != frames[0].frame.space:
+    if head is None or head.space != frames[0].frame.space or not _has_any_class(head, frames):
         return
     classifier = Classifier.of(head)
     scored = [new for new in frames if new.key in classifier.rows and not new.is_private]
