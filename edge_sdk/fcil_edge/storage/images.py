@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fcil_edge.storage import views
-from fcil_edge.storage.queries import rows_among, scalar
+from fcil_edge.storage.queries import insert_rows, rows_among, scalar
 from fcil_edge.storage.records import UNKNOWN_GROUP, Use
 
 
@@ -62,8 +62,9 @@ def find(db: sqlite3.Connection, hashes: Iterable[bytes]) -> dict[bytes, KnownIm
 
 def put(db: sqlite3.Connection, rows: Iterable[tuple[bytes, str, int, int, str | None]]) -> None:
     """Each is (hash, class, sum, origin, subject). A known image keeps its group."""
-    db.executemany(
-        "INSERT INTO images (hash, class, sum, origin, subject) VALUES (?, ?, ?, ?, ?) "
+    insert_rows(
+        db,
+        "INSERT INTO images (hash, class, sum, origin, subject) VALUES {} "
         "ON CONFLICT (hash) DO UPDATE SET class = excluded.class, sum = excluded.sum, "
         "origin = excluded.origin, subject = excluded.subject",
         rows,

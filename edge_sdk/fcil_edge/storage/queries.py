@@ -1,13 +1,14 @@
 """Small helpers for the modules that hold SQL."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sized
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 PAGE = 256
 """Rows that are read at once. It bounds memory, and is under SQLite's limit on parameters."""
+_INSERTED_ROWS = 16
 
 
 def marks(values: Sized) -> str:
@@ -35,8 +36,22 @@ def rows_among(
     db: sqlite3.Connection, query: str, values: Iterable[object], *arguments: object
 ) -> list[Any]:
     """Run a query whose `{}` is the last `IN (...)`, a page of `values` at a time."""
-    return [
-        row
-        for page in pages(values)
-        for row in db.execute(query.format(marks(page)), (*arguments, *page))
-    ]
+    rows = []
+    for page in pages(values):
+        # Each length is another statement to compile and keep, so only powers of two are used.
+        page.extend([page[-1]] * (2 ** (len(page) - 1).bit_length() - len(page)))
+        rows += db.execute(query.format(marks(page)), (*arguments, *page)).fetchall()
+    return rows
+
+
+def insert_rows(db: sqlite3.Connection, query: str, rows: Iterable[Sequence[object]]) -> None:
+    """Run a query whose `{}` follows `VALUES`, for many rows at a time.
+
+    SQLite copies the pages that a statement changes, in case it fails, so one for each row is slow.
+    """
+    for page in pages(rows, _INSERTED_ROWS):
+        values = f"({marks(page[0])})"
+        if len(page) < _INSERTED_ROWS:
+            db.executemany(query.format(values), page)
+        else:
+            db.execute(query.format(",".join([values] * len(page))), [*chain.from_iterable(page)])

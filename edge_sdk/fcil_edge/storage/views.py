@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fcil_edge.storage.queries import column, rows_among, scalar
+from fcil_edge.storage.queries import column, insert_rows, rows_among, scalar
 from fcil_edge.storage.records import UNKNOWN_GROUP, Use, to_blob, to_vector
 from fcil_learning.views import COMPARED_VIEWS, View
 from fcil_proto.arrays import Floats
@@ -61,9 +61,8 @@ def add(
     db: sqlite3.Connection, rows: Iterable[tuple[int, str, str, int, str | None, bytes]]
 ) -> None:
     """Each is (id, class, space, origin, guess, signature)."""
-    db.executemany(
-        "INSERT INTO views (id, class, space, origin, guess, signature) VALUES (?, ?, ?, ?, ?, ?)",
-        rows,
+    insert_rows(
+        db, "INSERT INTO views (id, class, space, origin, guess, signature) VALUES {}", rows
     )
 
 
@@ -145,12 +144,14 @@ def _frame_sum(row: tuple[int, int, int, str, str, str, int, int, bytes, bytes])
 
 
 def save_sums(db: sqlite3.Connection, sums: Sequence[FrameSum]) -> None:
-    db.executemany(
-        "REPLACE INTO sums VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+    insert_rows(
+        db,
+        "REPLACE INTO sums VALUES {}",
         ((s.id, s.view, s.use, s.key, s.space, s.paired_space, s.frames, s.traced) for s in sums),
     )
-    db.executemany(
-        "REPLACE INTO vectors VALUES (?, ?, ?)",
+    insert_rows(
+        db,
+        "REPLACE INTO vectors VALUES {}",
         ((s.id, to_blob(s.vector), None if s.paired is None else to_blob(s.paired)) for s in sums),
     )
 
