@@ -55,7 +55,11 @@ class Surrogate:
         within, ridge = shared.shrunk(_PRECONDITIONER_SHRINKAGE)
         total = within.plus(offsets, 1 / classes)
         self._divide = total.divider(ridge)
-        self.start_accuracy = self._accuracy(self._logits(start.rows))
+        logits = self._logits(start.rows)
+        self.start_accuracy = self._accuracy(logits)
+        self._start_gradient = self._gradient(logits, self._shares)
+        self._start_logits: _Logits | None = logits
+        """The first `minimise` uses them up. A copy for later ones would take too much memory."""
         weights = start.weights
         self.reach = math.sqrt(total.quadratic(weights) + float(np.vdot(weights * ridge, weights)))
         """The length of the discriminant, in the units of `length`."""
@@ -115,12 +119,13 @@ class Surrogate:
         Preconditioned conjugate gradients, with a Newton step along each direction.
         """
         rows = self.start.rows.copy()
-        logits = self._logits(rows)
+        logits, self._start_logits = self._start_logits or self._logits(rows), None
         # `moved` and `heading` are `rows - start` and `direction` before preconditioning.
         moved, heading, direction, last_step = (np.zeros_like(rows) for _ in range(4))
         last_size = np.inf
-        for _ in range(_STEPS):
-            gradient = self._gradient(logits, self._shares) + PULL * moved + correction
+        for steps in range(_STEPS):
+            of_loss = self._gradient(logits, self._shares) if steps else self._start_gradient
+            gradient = of_loss + PULL * moved + correction
             step = self.precondition(gradient)
             size = float(np.vdot(gradient, step))
             if size < 1e-12:
