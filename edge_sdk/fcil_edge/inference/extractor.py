@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from fcil_edge.inference.heap import release_freed_memory
 from fcil_edge.inference.images import (
     ImageSource,
     Pixels,
@@ -78,6 +79,8 @@ class Extractor:
         self._session = (
             OpenVinoSession(model) if provider == "openvino" else Session(model, provider)
         )
+        # Loading has made and freed a copy of the weights.
+        release_freed_memory()
         self._check_probe()
 
     def embed(self, images: Iterable[ImageSource] | ImageSource) -> Features:
