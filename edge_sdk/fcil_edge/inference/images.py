@@ -45,6 +45,7 @@ ImageSource: TypeAlias = (
 
 _BUFFERS = (bytes, bytearray, memoryview)
 _CHUNK_BYTES = 2**18
+FINGERPRINT_BYTES = 16
 _DEFAULT = Preprocessing()
 _RESAMPLING = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
@@ -173,10 +174,10 @@ def fingerprint(image: ImageSource) -> bytes:
             digest.update(np.ascontiguousarray(pixels).data)
         else:
             digest = hashlib.sha256()
-            with _open_file(image) as file:
+            with _open_file(image, buffering=0) as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     digest.update(chunk)
-    return digest.digest()[:16]
+    return digest.digest()[:FINGERPRINT_BYTES]
 
 
 def is_single_image(value: object) -> bool:
@@ -252,7 +253,7 @@ def _reading(image: object) -> Iterator[None]:
         SILENCED.reset(token)
 
 
-def _open_file(image: object) -> BinaryIO:
+def _open_file(image: object, buffering: int = -1) -> BinaryIO:
     if isinstance(image, _BUFFERS):
         check_length(len(image))
         return io.BytesIO(image)
@@ -262,7 +263,7 @@ def _open_file(image: object) -> BinaryIO:
     if not stat.S_ISREG(status.st_mode):  # Opening a named pipe would wait for ever.
         raise ImageError("it is a folder or a special file. Pass the path of an image file.")
     check_length(status.st_size)
-    return open(image, "rb")
+    return open(image, "rb", buffering)
 
 
 def _decode(image: ImageSource, size: int) -> Picture:

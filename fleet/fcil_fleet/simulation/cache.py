@@ -11,7 +11,8 @@ import numpy as np
 import platformdirs
 
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.inference.images import ImageSource, fingerprint
+from fcil_edge.inference.images import ImageSource
+from fcil_fleet.simulation.fingerprints import fingerprints
 from fcil_proto.arrays import Floats
 from fcil_proto.files import write_atomically
 
@@ -35,8 +36,8 @@ def cached_features(
     folder.mkdir(parents=True, exist_ok=True)
     record = np.dtype([("image", "V16"), ("features", "<f4", (extractor.info.dim,))])
     wanted: dict[bytes, list[int]] = {}
-    for index, image in enumerate(images):
-        wanted.setdefault(fingerprint(image), []).append(index)
+    for index, name in enumerate(fingerprints(images, cache_folder() / "fingerprints")):
+        wanted.setdefault(name, []).append(index)
     features = np.empty((len(images), extractor.info.dim), np.float32)
 
     total = len(wanted)
