@@ -6,6 +6,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import filelock
@@ -29,6 +30,22 @@ _UNUSABLE_FILE = {
     sqlite3.SQLITE_PERM,
     sqlite3.SQLITE_READONLY,
 }
+
+
+_IS_THROWAWAY = ContextVar("is_throwaway", default=False)
+
+
+@contextlib.contextmanager
+def throwaway_state() -> Iterator[None]:
+    """State that this thread opens meanwhile never waits for the disk, so a crash may damage it.
+
+    No other connection can read it. It is for a simulation's folders, which are deleted at its end.
+    """
+    token = _IS_THROWAWAY.set(True)
+    try:
+        yield
+    finally:
+        _IS_THROWAWAY.reset(token)
 
 
 class DiskFullError(StateError):
@@ -205,6 +222,11 @@ def _connected(file: Path | None) -> Iterator[sqlite3.Connection]:
             "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON;"
             "PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY;"
         )
+        if _IS_THROWAWAY.get():
+            db.executescript(
+                "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
+                "PRAGMA locking_mode = EXCLUSIVE;"
+            )
         yield db
 
 

@@ -1,5 +1,6 @@
 """A state folder: its owner, its permissions, its disk and its damage."""
 
+import contextlib
 import os
 import shutil
 import sqlite3
@@ -13,7 +14,7 @@ import pytest
 
 from device_support import images
 from fcil_edge import Device, NoClassesError, StateError
-from fcil_edge.storage.database import Database
+from fcil_edge.storage.database import Database, throwaway_state
 from fcil_fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
 from support import samples
@@ -152,3 +153,13 @@ def test_a_disk_that_held_images_have_filled_drains_in_the_room_that_it_has(tmp_
         assert held >= 1000
         assert after == [held, 0, 1]
         assert sum(samples(fleet).values()) == held
+
+
+def test_only_throwaway_state_does_not_wait_for_the_disk(tmp_path):
+    def waits(name):
+        with contextlib.closing(Database(tmp_path / name)) as store, store.transaction() as db:
+            return db.execute("PRAGMA synchronous").fetchone() == (2,)
+
+    with throwaway_state():
+        assert not waits("simulated")
+    assert waits("after it")
