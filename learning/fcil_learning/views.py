@@ -63,6 +63,8 @@ _LEAST_FOR_SPREAD = 5
 _SPREAD_SAMPLE = 32
 _CANDIDATES = 4
 _FEW_VIEWS = 64
+_HASHED_FRAMES = 32
+"""At a time, since hashing takes several times their memory."""
 
 
 class View(NamedTuple):
@@ -136,7 +138,9 @@ class ClassViews:
             return _hashes(
                 b"".join(hashlib.shake_256(row.tobytes()).digest(HASH_BYTES) for row in rows)
             )
-        return similarity_hashes(transform(features, "sqrt-l2"))
+        starts = range(0, len(features), _HASHED_FRAMES)
+        pages = (transform(features[start : start + _HASHED_FRAMES], "sqrt-l2") for start in starts)
+        return _hashes(b"".join(similarity_hashes(page).tobytes() for page in pages))
 
     def _spread(self, frames: Hashes, dim: int, has_views: bool) -> float | None:
         """How far distinct images of the class are apart, beyond a camera's noise.

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -100,3 +102,15 @@ def test_frames_stay_apart_until_the_sums_are_full_and_then_join_the_nearest():
     means = World().draw(0, KEPT_FRAMES)
     assert sum_for(means[3], means[:-1]) == KEPT_FRAMES - 1
     assert sum_for(1.01 * means[3], means) == 3
+
+
+@settings(max_examples=20)
+@given(SEEDS, CALLS)
+def test_the_short_cut_for_far_frames_changes_no_view(seed, per_call):
+    world = World(seed=seed)
+    photos = world.draw(0, 50)
+    features = np.vstack([photos, *(world.frames(photo, 3, 0.06) for photo in photos[:10])])
+    features = np.random.default_rng(seed).permutation(features)
+    with mock.patch("fcil_learning.views._FEW_VIEWS", -1):
+        expected = views_of(features, per_call)
+    assert views_of(features, per_call) == expected
