@@ -8,7 +8,6 @@ is: each store has record types of its own.
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
-import numpy as np
 from msgspec import Meta
 
 from fcil_proto import limits
@@ -451,10 +450,6 @@ class Weights(Record, frozen=True, array_like=True):
 
     matrix: Array
     columns: Array | None = None
-
-    def values(self) -> Floats:
-        matrix = self.matrix.values()
-        return matrix * np.exp(self.columns.values()) if self.columns else matrix
 
 
 class Model(Message, frozen=True):

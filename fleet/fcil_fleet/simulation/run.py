@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import compress
@@ -197,12 +198,17 @@ def simulate(
     engine = engine or Local()
     material = material or ScenarioFeatures(experiment, engine, report)
     with contextlib.ExitStack() as stack:
-        run = Run(experiment, material, engine, stack)
+        images = len(material.train_labels) * experiment.teaching.burst
+        run = Run(experiment, material, stack.enter_context(engine.for_run(images)), stack)
+        meanwhile = stack.enter_context(ThreadPoolExecutor(1, "fcil-references"))
         for task in range(len(material.tasks)):
             report(f"{experiment.method}, seed {experiment.seed}", task, len(material.tasks))
             run.run_task(task)
+            # Not sooner: it is later tasks that leave a core idle, while their heads are built.
+            if task == 0 and references is None:
+                worked_out = meanwhile.submit(run.references)
         return replace(
-            run.result(), references=run.references() if references is None else references
+            run.result(), references=worked_out.result() if references is None else references
         )
 
 
