@@ -77,7 +77,7 @@ def audit(lab, out):
 def cpu(lab, out):
     """100 devices each bring 100 images of ten classes. Ours includes TLS, disks and the head."""
     raise_descriptor_limit()
-    data, ours, theirs = Features(lab, 0), [], {3: [], 7: []}
+    data, ours, theirs = Features(lab, 0), [], {7: [], 21: [], 51: []}
     for _ in range(3):
         seconds, numbers = servers_cpu(data, 100)
         ours.append(seconds)
@@ -102,14 +102,15 @@ def servers_cpu(data, count):
         code, extractor = operator.invite(), Extractor(data.file)
         devices = []
         for number, own in enumerate(store.invite(count=count)):
-            options = {"extractor": extractor, "helper": own, "background": False}
+            options = {"extractor": extractor, "helper": own, "pace": float("inf")}
             devices.append(stack.enter_context(Device(folder / str(number), code, **options)))
             devices[-1].sync()
-            # Fifty devices' worth of each class is all there is, so the rest bring ten others.
-            classes = data.rows[10 * (number // 50) :][:10]
-            data.learn(devices[-1], np.concatenate([rows[number % 50 :: 50] for rows in classes]))
         processes = [psutil.Process(each.process.pid) for each in (server, helper)]
         before = np.array([sum(each.cpu_times()[:2]) for each in processes])
+        for number, device in enumerate(devices):
+            # Fifty devices' worth of each class is all there is, so the rest bring ten others.
+            classes = data.rows[10 * (number // 50) :][:10]
+            data.learn(device, np.concatenate([rows[number % 50 :: 50] for rows in classes]))
         for device in devices:
             device.share(600)
         operator.close_task()

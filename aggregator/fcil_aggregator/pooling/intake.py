@@ -3,11 +3,10 @@
 from collections import defaultdict
 
 import sqlalchemy as sa
-from msgspec.structs import replace
 
 from fcil_aggregator.pooling import batches, pieces
 from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
-from fcil_aggregator.store import classes, entries, ledger, schema
+from fcil_aggregator.store import classes, entries, fleet, schema
 from fcil_aggregator.store.entries import Sender
 from fcil_aggregator.store.groups import BATCHES, IS_LEFT_OUT, SET_ASIDE
 from fcil_aggregator.store.ledger import Quotas
@@ -23,12 +22,8 @@ _OF_FAMILY = _pieces.family == sa.bindparam("family")
 _NOT_POOLED = sa.select(_pieces.id, _pieces.state, _pieces.dropped).where(
     _OF_FAMILY, _pieces.state.in_([state for state in State if state is not State.POOLED])
 )
-_SET_ASIDE = sa.select(_pieces.id, _ledger.state, _ledger.looks_like).where(
-    _OF_FAMILY,
-    _pieces.state == State.POOLED,
-    *_ITS_BATCH,
-    IS_LEFT_OUT,
-    _ledger.state.in_(SET_ASIDE),
+_SET_ASIDE = sa.select(_ledger.id, _ledger.state, _ledger.looks_like).where(
+    IS_LEFT_OUT, _ledger.state.in_(SET_ASIDE), _ledger.family == BATCHES
 )
 _POOLED = sa.select(_pieces.id, _ledger.seq, _ledger.views).where(
     _OF_FAMILY, _pieces.id.in_(sa.bindparam("ids", expanding=True)), *_ITS_BATCH
@@ -117,8 +112,11 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
             ids["dropped", 0].append(piece_id)
         elif state != State.NEW:
             ids[state, 0].append(piece_id)
-    for piece_id, state, looks_like in db.execute(_SET_ASIDE, own):
-        ids[state, looks_like].append(piece_id)
+    set_aside = {batch: (state, looks_like) for batch, state, looks_like in db.execute(_SET_ASIDE)}
+    for batch, members in pieces.by_batch(db, list(set_aside)).items():
+        for piece in members:
+            if piece.family == family and piece.state == State.POOLED:
+                ids[set_aside[batch]].append(piece.id)
     names = {row.id: row.name for row in classes.rows(db).values()} if ids else {}
     left_out = tuple(
         LeftOut(state, tuple(members), names.get(looks_like, ""))
@@ -126,4 +124,4 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
     )
     pooled = db.execute(_POOLED, own | {"ids": list(review.pieces)}) if review.pieces else ()
     found = tuple(Pooled(*row) for row in pooled)
-    return replace(ledger.standing(db, family), left_out=left_out, pooled=found)
+    return Standing(fleet.read(db).edition, classes.aliases(db), left_out, found)
