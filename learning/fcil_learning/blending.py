@@ -5,6 +5,10 @@ combination's squared length that it can have, if views are uncorrelated. docs/u
 argument.
 """
 
+import hashlib
+import math
+from statistics import median
+
 import numpy as np
 
 from fcil_proto.arrays import Floats, Ints
@@ -18,13 +22,27 @@ _CLIPPING_AIM = 0.9
 _NOISE_GROWTH = 1.1
 
 
+class SecretNoise:
+    """Gaussian noise from SHAKE-256 of a secret. numpy's generators are not made to keep one."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def normal(self, size: tuple[int, ...]) -> Floats:
+        """By Box and Muller's transform. Each call gives the same numbers."""
+        stream = hashlib.shake_256(self._secret).digest(8 * math.prod(size))
+        radii, angles = (np.frombuffer(stream, "<u4").reshape(2, *size) + 0.5) / 2**32
+        values: Floats = np.sqrt(-2 * np.log(radii)) * np.cos(2 * np.pi * angles)
+        return values
+
+
 def blend(
-    weights: Floats, lengths: Floats, sizes: Ints, limit: float, rng: np.random.Generator
+    weights: Floats, lengths: Floats, sizes: Ints, limit: float, noise_source: SecretNoise
 ) -> Floats:
     """`weights` [N, K] with noise added, centred in each group, and with no leverage over `limit`.
 
     `lengths` [N] are the views' distances from their group means, and `sizes` [G] the views of
-    each group. The limit holds for any weights, if `rng` is secret.
+    each group. The limit holds for any weights, if the noise is secret.
     """
     # In float32, a head with tiny errors could have the noise rounded away.
     wanted = centred(weights.astype(np.float64), sizes)
@@ -38,9 +56,9 @@ def blend(
     while leverages(clipped * lengths[:, None], noise).max() > limit:
         noise *= _NOISE_GROWTH
     # A view that is far from its group's mean must not be most of the noise either.
-    deviations = 1 / np.maximum(lengths, np.median(lengths[lengths > 0]), dtype=np.float64)
+    deviations = 1 / np.maximum(lengths, median(lengths[lengths > 0].tolist()), dtype=np.float64)
     deviations *= np.sqrt(noise) / np.linalg.norm(deviations * lengths)
-    noisy = clipped + centred(deviations[:, None] * rng.normal(size=weights.shape), sizes)
+    noisy = clipped + centred(deviations[:, None] * noise_source.normal(size=weights.shape), sizes)
     # Clipping shrank the weights along what was wanted, and this undoes that on average.
     blended: Floats = noisy * (np.vdot(wanted, wanted) / np.vdot(wanted, clipped))
     return blended

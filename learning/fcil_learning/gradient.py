@@ -10,7 +10,7 @@ from itertools import chain, islice, pairwise
 
 import numpy as np
 
-from fcil_learning.blending import blend, group_means
+from fcil_learning.blending import SecretNoise, blend, group_means
 from fcil_learning.pseudo import TrainingSet
 from fcil_learning.statistics import Statistics
 from fcil_learning.surrogate import view_residuals
@@ -84,8 +84,8 @@ def gradient(
     logits, lengths = np.vstack(group_logits), np.concatenate(group_lengths)
     rows, shares = _rows_to_send(logits, sizes), 1 / head.views[labels]
     errors = clipped_errors(logits / temperature, labels)[:, rows] * shares[:, None]
-    rng = np.random.default_rng(int.from_bytes(secret.digest(), "little"))
-    weights = blend(errors, lengths, sizes, 1 / (_LEVERAGE_FLOORS * floor), rng)
+    noise = SecretNoise(secret.digest())
+    weights = blend(errors, lengths, sizes, 1 / (_LEVERAGE_FLOORS * floor), noise)
     for page in pages:
         sums[rows] += weights[: len(page)].T @ page
         weights = weights[len(page) :]

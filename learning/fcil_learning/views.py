@@ -154,7 +154,8 @@ class ClassViews:
             return None
         others = ~np.eye(count, dtype=bool)
         distances = differing_bits(sample, sample)[others].reshape(count, count - 1)
-        usual, close = float(np.median(distances)), np.median(distances.min(axis=1))
+        # Not `np.median`, which loads a megabyte of modules.
+        usual, close = median(distances.ravel().tolist()), median(distances.min(axis=1).tolist())
         if not has_views and (usual <= _ONE_SCENE or close <= _DISTINCT_NEIGHBOUR):
             return None
         return (usual - _FIXED_CAMERA) * math.exp(-_CHANCE_DEVIATIONS / math.sqrt(dim))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcil_learning.blending import blend, group_means, leverages
+from fcil_learning.blending import SecretNoise, blend, group_means, leverages
 
 SIZES = np.array([5] * 14 + [10])
 VIEWS, LIMIT = 80, 0.05
@@ -51,3 +51,10 @@ def test_an_outlying_view_is_little_of_the_sums():
 def test_weights_that_are_the_same_throughout_each_group_give_nothing():
     weights = np.repeat(np.arange(len(SIZES)), SIZES)[:, None].astype("f4")
     assert not blend(weights, np.ones(VIEWS), SIZES, LIMIT, np.random.default_rng(0)).any()
+
+
+def test_secret_noise_is_gaussian_and_follows_its_secret():
+    one, same, other = (SecretNoise(key).normal((200, 100)) for key in (b"a", b"a", b"b"))
+    assert (one == same).all()
+    assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.03
+    assert np.quantile(one, [0.023, 0.5, 0.841]) == pytest.approx([-2, 0, 1], abs=0.06)
