@@ -23,6 +23,7 @@ from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.store.groups import unpack_means
 from fcil_edge import Device
+from fcil_edge.inference.heap import release_freed_memory
 from fcil_fleet import Fleet
 from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
 from fcil_fleet.testing.loop_thread import LoopThread
@@ -343,6 +344,7 @@ def test_reconnecting_leaks_no_memory_or_descriptors(fcil_fleet, request):
                 time.sleep(0.001)
         eventually(lambda: fcil_fleet.status().online == 0)
         gc.collect()
+        release_freed_memory()  # Or free pages that are merely touched again would count.
         return psutil.Process().num_fds(), len(gc.get_objects()), psutil.Process().memory_info().rss
 
     times = request.config.getoption("reconnects")
