@@ -78,7 +78,7 @@ class TroubledFleet:
 
     def __init__(self, stack, folder, extractor, url, is_masked):
         self.folder, self.url, self.apps, self.copies = folder, url, {}, []
-        self.rng = np.random.default_rng(0)
+        self.rng, self.is_masked = np.random.default_rng(0), is_masked
         self.loop = stack.enter_context(closing(LoopThread("proxies")))
         if url:
             parts = urlsplit(url)
@@ -230,9 +230,14 @@ class TroubledFleet:
             self.kill(n)
         copy = self.folder / f"copy-{len(self.copies)}"
         self.copies.append(shutil.copytree(self.folder / f"device-{n}", copy))
-        self.start(n)
+        if not self.is_masked:
+            self.start(n)
         with Device(copy) as device:
             device.share(120)
+        if self.is_masked:  # No restore comes between the two: docs/privacy.md says what it costs.
+            with Device(self.folder / f"device-{n}") as device:
+                device.share(120)
+            self.start(n)
 
     @contextmanager
     def restore_older_store(self, n):
