@@ -47,6 +47,9 @@ class Coordinator:
                 await self._store.write(_close, row.task)
             if Action.POSTPONE in actions:
                 await self._store.write(postpone, time.time())
+        except asyncio.CancelledError:  # The process is stopping, and nothing would stop the head.
+            actions = []
+            raise
         finally:
             if Action.MAKE_HEAD in actions:
                 self._making = self._tasks.spawn(self._make_head())
