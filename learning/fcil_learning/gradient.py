@@ -14,6 +14,7 @@ from fcil_learning.blending import SecretNoise, blend, group_means
 from fcil_learning.pseudo import TrainingSet
 from fcil_learning.statistics import Statistics
 from fcil_learning.surrogate import view_residuals
+from fcil_learning.thin_classes import excess_noise
 from fcil_proto.arrays import Array, Floats, Ints
 from fcil_proto.head import Head, softmax
 
@@ -82,7 +83,9 @@ def gradient(
         group_logits.append(group @ head.weights.T + head.bias)
         group_lengths.append(np.linalg.norm(group - group.mean(axis=0), axis=1))
     logits, lengths = np.vstack(group_logits), np.concatenate(group_lengths)
-    rows, shares = _rows_to_send(logits, sizes), 1 / head.views[labels]
+    # A thin class's few views would otherwise be most of the gradient, and set all of its noise.
+    shares = (1 / head.views - excess_noise(head.views, head.views.max()))[labels]
+    rows = _rows_to_send(logits, sizes)
     errors = clipped_errors(logits / temperature, labels)[:, rows] * shares[:, None]
     noise = SecretNoise(secret.digest())
     weights = blend(errors, lengths, sizes, 1 / (_LEVERAGE_FLOORS * floor), noise)

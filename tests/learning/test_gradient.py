@@ -85,3 +85,10 @@ def test_too_few_views_give_no_gradient():
     weights, mass = update(head, features[:70], LABELS[:70], SIZES[:14])
     assert not weights.any()
     assert not mass.any()
+
+
+def test_a_thin_classs_views_weigh_at_most_twice_as_much_as_others():
+    head, features = case()
+    head.views[1] = 15
+    _, mass = update(head, features)
+    assert mass[1] == pytest.approx(2 * mass[3])
