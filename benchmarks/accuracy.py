@@ -21,7 +21,9 @@ from fcil_fleet import Fleet
 from fcil_fleet.reporting.report import write_report
 from fcil_fleet.simulation import scoring
 from fcil_fleet.simulation.engines import Local
-from fcil_fleet.simulation.run import Experiment, Run, ScenarioFeatures
+from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.run import Run
+from fcil_fleet.simulation.scenario_features import ScenarioFeatures
 from fcil_learning import packing
 from fcil_learning.methods import warm
 from fcil_learning.scenario import Scenario

@@ -27,7 +27,8 @@ from fcil_edge.inference.images import prepare
 from fcil_edge.inference.runtime import Session
 from fcil_fleet import Fleet
 from fcil_fleet.capacity.cost import Workload, estimate
-from fcil_fleet.simulation.run import Experiment, simulate
+from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.run import simulate
 from fcil_fleet.testing.links import LinkProfile
 from fcil_learning.scenario import Scenario
 

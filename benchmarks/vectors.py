@@ -13,7 +13,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fcil_edge.datasets.splits import Dataset, Split
-from fcil_fleet.simulation.run import Experiment, simulate
+from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.run import simulate
 from fcil_learning.scenario import Scenario
 
 CLASSES, ROWS = 10, 2400

@@ -14,8 +14,8 @@ from fcil_proto.errors import InputError
 
 if TYPE_CHECKING:
     from fcil_edge.datasets.splits import Dataset
+    from fcil_fleet.simulation.experiment import Experiment
     from fcil_fleet.simulation.results import Result
-    from fcil_fleet.simulation.run import Experiment
 
 _PASSED_ON = (
     *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_refine"),
@@ -27,8 +27,8 @@ _PASSED_ON = (
 def simulate(arguments: Namespace) -> None:
     from fcil_fleet.reporting.terminal import print_runs
     from fcil_fleet.simulation.engines import engine
-    from fcil_fleet.simulation.run import ScenarioFeatures
     from fcil_fleet.simulation.run import simulate as run_experiment
+    from fcil_fleet.simulation.scenario_features import ScenarioFeatures
 
     base = _experiment(arguments)
     if arguments.out:
@@ -61,7 +61,7 @@ def _experiment(arguments: Namespace) -> "Experiment":
     from fcil_aggregator.settings import read_values
     from fcil_fleet.simulation import defaults
     from fcil_fleet.simulation.conditions import Teaching
-    from fcil_fleet.simulation.run import Experiment
+    from fcil_fleet.simulation.experiment import Experiment
     from fcil_fleet.testing.in_process import is_masked
     from fcil_learning.scenario import Scenario
 

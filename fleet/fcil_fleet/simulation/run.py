@@ -3,9 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -16,104 +14,25 @@ import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
-from fcil_edge.datasets.splits import Dataset, Split
 from fcil_edge.device import FLOOR, Device
-from fcil_edge.inference.extractor import Extractor
 from fcil_fleet.simulation import scoring
-from fcil_fleet.simulation.cache import cached_features
-from fcil_fleet.simulation.conditions import Lessons, Teaching, chosen, filmed
+from fcil_fleet.simulation.conditions import Lessons, chosen
 from fcil_fleet.simulation.device_group import TaskFeatures, Usage
 from fcil_fleet.simulation.engines import Local
+from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.references import Labelled, reference_results
 from fcil_fleet.simulation.results import Reference, Result, TaskResult, modelled_seconds
+from fcil_fleet.simulation.scenario_features import VECTORS, Report, ScenarioFeatures
 from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
-from fcil_fleet.testing.links import LinkProfile
 from fcil_learning import whitening
-from fcil_learning.methods import DEFAULT_METHOD, method_named
+from fcil_learning.methods import method_named
 from fcil_learning.metrics import Score, calibration_error, summary
-from fcil_learning.scenario import Scenario, dirichlet_split, site_split
-from fcil_proto.arrays import Floats, Ints
+from fcil_learning.scenario import dirichlet_split, site_split
+from fcil_proto.arrays import Ints
 from fcil_proto.errors import InputError
-from fcil_proto.vectors import vector_space_id
 
-Report = Callable[[str, int, int], None]
-"""Is told a stage's name, how much of it is done, and how much there is."""
 _SECONDS = 24 * 3600
-_VECTORS = "simulation"
-"""The name of the space, if the data is plain vectors."""
 _MOST_PUBLIC = 2000
-_RESULT_FIELDS = frozenset(Result.__struct_fields__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experiment:
-    """`settings` are the aggregator's. With no `floor`, it is 1 for the paper's methods.
-
-    A data set of vectors has no `extractor`. One that names its sites has a device for each.
-    """
-
-    dataset: Dataset
-    scenario: Scenario
-    extractor: Path | None
-    method: str = DEFAULT_METHOD
-    devices: int = 50
-    alpha: float = 1.0
-    seed: int = 0
-    order_seed: int | None = None
-    floor: int | None = None
-    privacy: str | None = None
-    epsilon: float | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    upgrade_to: Path | None = None
-    upgrade_at: int = 1
-    upgrade_refine: bool = True
-    link: LinkProfile | None = None
-    throttle: bool = False
-    dropout: float = 0.0
-    slow: float = 0.0
-    slowdown: float = 10.0
-    teaching: Teaching = field(default_factory=Teaching)
-
-    def __post_init__(self) -> None:
-        if self.upgrade_to and not 1 <= self.upgrade_at <= self.scenario.later:
-            raise InputError(f"--upgrade-at must be a later task, from 1 to {self.scenario.later}.")
-        if not (0 <= self.dropout < 1 and 0 <= self.slow <= 1 and self.slowdown > 0):
-            raise InputError("--dropout and --slow are shares from 0 to 1; --slowdown is above 0.")
-        if (self.throttle or self.slow) and not self.link:
-            raise InputError("--throttle and --slow bear on a task's time, so they need --link.")
-        if is_masked(self.privacy, self.epsilon) and method_named(self.method).needs_rounds:
-            raise InputError(f"A masked fleet runs no rounds, which {self.method} needs.")
-        if self.epsilon is not None and self.upgrade_to:
-            raise InputError("A fleet with --epsilon pairs no image, so it has no --upgrade-to.")
-        if self.seed < 0:
-            raise InputError("A seed is a whole number from 0 up.")
-        if (sites := len(self.dataset.sites)) and (self.devices, self.alpha) != (sites, 1):
-            raise InputError(
-                f"The data has {sites} devices of its own, so leave --devices and --alpha out."
-            )
-        needs_images = self.teaching.burst > 1 or self.teaching.dim_sites
-        if self.dataset.features and (self.extractor or self.upgrade_to or needs_images):
-            raise InputError(
-                "The data is vectors, and --extractor, --upgrade-to, --burst and --dim-sites are "
-                "for images."
-            )
-
-    def conditions(self) -> dict[str, Any]:
-        """The split, and each option or setting that was given and has no field in `Result`."""
-        found: dict[str, Any] = {"train_images": len(self.dataset.train)}
-        found |= {"split": "by site"} if self.dataset.sites else {"alpha": self.alpha}
-        apart = {*_RESULT_FIELDS, "settings", "teaching"}
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if option.name not in apart and value != option.default:
-                found[option.name] = value if isinstance(value, int | float) else _name_of(value)
-        # Results are passed around, and these two may hold a secret.
-        left_out = {*_RESULT_FIELDS, "database", "helper"}
-        return found | {key: value for key, value in self.settings.items() if key not in left_out}
-
-
-def _name_of(value: object) -> str:
-    return value.name if isinstance(value, Path) else str(value)
 
 
 def _public_rows(images: int, rng: np.random.Generator) -> Ints:
@@ -122,69 +41,6 @@ def _public_rows(images: int, rng: np.random.Generator) -> Ints:
     if 2 * count > images:
         raise InputError(f"--epsilon sets {count} training images aside, and there are {images}.")
     return rng.choice(images, count, replace=False)
-
-
-class ScenarioFeatures:
-    """The features of a scenario's images, by feature space. Several runs may share it."""
-
-    def __init__(self, experiment: Experiment, engine: Local, report: Report) -> None:
-        self.tasks = experiment.scenario.tasks(experiment.dataset.classes, experiment.order_seed)
-        self.names = [name for task in self.tasks for name in task]
-        train, test = (
-            s.only(self.names) for s in (experiment.dataset.train, experiment.dataset.test)
-        )
-        self.train_labels, self.test_labels = self._numbers(train), self._numbers(test)
-        self.files = [file for file in (experiment.extractor, experiment.upgrade_to) if file]
-        self.extractors = [Extractor(file) for file in self.files]
-        self.train: dict[str, Floats] = {}
-        self.test: dict[str, Floats] = {}
-        self.sites = train.sites or []
-        self.spaces = [extractor.info.space for extractor in self.extractors]
-        self._images = [*train.images, *test.images]
-        if experiment.dataset.features:
-            self.spaces = [space := vector_space_id(_VECTORS)]
-            self.train[space], self.test[space] = np.split(np.array(self._images), [len(train)])
-        for file, extractor in zip(self.files, self.extractors, strict=True):
-            progress = partial(report, "Features")
-            features = cached_features(
-                extractor, self._images, progress, partial(engine.embed, file)
-            )
-            self.train[extractor.info.space], self.test[extractor.info.space] = np.split(
-                features, [len(train)]
-            )
-
-    def _numbers(self, split: Split) -> Ints:
-        index = {name: number for number, name in enumerate(self.names)}
-        return np.array([index[label] for label in split.labels], int)
-
-    def frames(self, space: str, rows: Ints, *, is_dim: bool, burst: int = 1) -> Floats:
-        """Features [N * burst, D] of these training images, or of test images after the last."""
-        if burst == 1 and not is_dim:
-            return self.train[space][rows]
-        extractor = next(each for each in self.extractors if each.info.space == space)
-        return filmed(extractor, [self._images[row] for row in rows], burst, is_dim=is_dim)
-
-    def test_features(self, space: str, dim_rows: Ints) -> Floats:
-        """Of all test images, with those at `dim_rows` as a dim site sees them."""
-        features = self.test[space]
-        if len(dim_rows):
-            features = features.copy()
-            features[dim_rows] = self.frames(space, len(self.train_labels) + dim_rows, is_dim=True)
-        return features
-
-    def source(self) -> str:
-        """What the features come from, as a report names it."""
-        if not self.extractors:
-            return f"plain vectors of {self.train[self.spaces[0]].shape[1]} values"
-        info = self.extractors[0].info
-        return f"{info.name}, {info.precision}"
-
-    def seconds_an_image(self) -> float:
-        if not self.extractors:
-            return 0.0
-        started, sample = time.thread_time(), self._images[:32]
-        self.extractors[0].embed(sample)
-        return (time.thread_time() - started) / len(sample)
 
 
 def simulate(
@@ -243,7 +99,7 @@ class Run:
         self._slowdowns = np.where(is_slow, experiment.slowdown, 1.0).tolist()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fcil-")))
         features = experiment.dataset.features
-        space = _VECTORS if features else None
+        space = VECTORS if features else None
         settings = {"method": experiment.method, "listen": f"{engine.host}:0"} | {
             "extractor": None if features else str(experiment.extractor),
             "features": features,

@@ -17,7 +17,8 @@ from fcil_backbone.scoring import score
 from fcil_backbone.settings import Federation, Recipe, Study
 from fcil_edge.datasets.splits import Dataset
 from fcil_export.settings import FeatureSet
-from fcil_fleet.simulation.run import Experiment, simulate
+from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.run import simulate
 from fcil_fleet.training.rounds import train_task
 from fcil_learning.metrics import Score, summary
 from fcil_learning.scenario import Scenario, dirichlet_split

@@ -12,7 +12,8 @@ from fcil_fleet.capacity.cost import Workload, estimate
 from fcil_fleet.cli.main import main
 from fcil_fleet.simulation.cache import cached_features
 from fcil_fleet.simulation.engines import engine
-from fcil_fleet.simulation.run import Experiment, simulate
+from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.run import simulate
 from fcil_fleet.testing.links import LinkProfile
 from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_learning import metrics
