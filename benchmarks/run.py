@@ -63,7 +63,7 @@ def load(*options):
 
 
 def rounds(lab, arguments):
-    for devices, count in (10, 200), (100, 30):
+    for devices, count in (10, 1000), (100, 150):
         ours, theirs = [], []
         for _ in range(3):
             ours.append(load("--devices", devices, "--rounds", count, "--no-tls"))

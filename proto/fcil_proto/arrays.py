@@ -39,6 +39,8 @@ def _is_in_range(floats: bytes) -> bool:
     values = np.frombuffer(floats, "<f4")
     if len(values) <= _FEW_VALUES:
         return all(abs(value) <= limits.MAGNITUDE for value in values.tolist())
+    if np.vdot(values, values) <= limits.MAGNITUDE**2 / 2:  # One pass settles nearly all arrays.
+        return True
     return bool(-limits.MAGNITUDE <= values.min() <= values.max() <= limits.MAGNITUDE)
 
 

@@ -41,10 +41,12 @@ def test_a_constant_array_survives_4_bits():
     assert np.array_equal(Array.of(np.full((50, 4000), 3.0), 4).values(), np.full((50, 4000), 3.0))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e7])
-def test_wild_values_are_refused(bad):
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1.0001e6, -3e38])
+@pytest.mark.parametrize("others", [[1], [1] * 100, [-1e6] * 100])
+def test_wild_values_are_refused(bad, others):
+    assert Array.of(np.array(others)).values().tolist() == others
     with pytest.raises(ValueError, match="NaN, infinity"):
-        Array.of(np.array([1, bad]))
+        Array.of(np.array([*others, bad]))
 
 
 def test_bytes_must_fit_the_shape():

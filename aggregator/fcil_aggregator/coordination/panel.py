@@ -20,8 +20,8 @@ class Panel:
 
     def draw(
         self, offered: list[Volunteer], fraction: float, least: int, now: float
-    ) -> list[tuple[Volunteer, int]]:
-        """A sample of the volunteers, each with a seed."""
+    ) -> list[Volunteer]:
+        """A sample of the volunteers."""
         pool = [volunteer for volunteer in offered if volunteer.device not in self._silent]
         reliable = [item for item in pool if not is_excluded(item.missed, item.missed_at, now)]
         if reliable or not self._is_essential:
@@ -30,8 +30,7 @@ class Panel:
             return []
         count = min(max(least, math.ceil(fraction * len(pool) - 1e-9)), self._most)
         self.members = [pool[index] for index in self._rng.permutation(len(pool))[:count]]
-        seeds = self._rng.integers(2**31, size=len(self.members)).tolist()
-        return list(zip(self.members, seeds, strict=True))
+        return self.members
 
     def gave_nothing(self, device: str) -> None:
         self._silent.add(device)

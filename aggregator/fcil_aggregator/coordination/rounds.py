@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -26,7 +27,7 @@ DEADLINES_A_ROUND = 3
 
 
 class Question(NamedTuple):
-    """A round for one device. `deadline` is in seconds from when bytes last moved."""
+    """A round for some devices. `deadline` is in seconds from when one's bytes last moved."""
 
     request: Train | TrainNetwork
     head: Head | None
@@ -40,8 +41,12 @@ class _RelayedQuestion(msgspec.Struct):
     deadline: float
 
 
-AskDevice: TypeAlias = Callable[[str, Question], Awaitable[Arrays]]
-"""Asks a device that is linked to this process. The answer is empty if it gives no update."""
+OnAnswer: TypeAlias = Callable[[str, Arrays], None]
+"""Is given a device and its update, which is empty if it sits out, leaves or falls silent."""
+AskDevices: TypeAlias = Callable[[Question, Collection[str], OnAnswer], Awaitable[None]]
+"""Asks devices that are linked to this process, and ends once each one's answer has been given."""
+_Asking: TypeAlias = list[tuple[Question, list[Volunteer]]]
+"""A round's questions, and whom each is for."""
 
 
 @dataclass
@@ -61,13 +66,19 @@ class RoundRunner:
     store: AsyncStore
     live: LiveSnapshot
     tasks: BackgroundTasks
-    ask_local: AskDevice
+    ask_local: AskDevices
     most_devices: int
     counts: RoundCounts = field(default_factory=RoundCounts)
 
-    async def ask(self, volunteer: Volunteer, question: Question) -> Arrays:
-        if volunteer.process == self.process:
-            return await self.ask_local(volunteer.device, question)
+    async def ask(self, question: Question, asked: list[Volunteer], on_answer: OnAnswer) -> None:
+        async def relay(volunteer: Volunteer) -> None:
+            on_answer(volunteer.device, await self._relay(volunteer, question))
+
+        local = [item.device for item in asked if item.process == self.process]
+        relays = (relay(item) for item in asked if item.process != self.process)
+        await asyncio.gather(self.ask_local(question, local, on_answer), *relays)
+
+    async def _relay(self, volunteer: Volunteer, question: Question) -> Arrays:
         relayed = _RelayedQuestion(question.request, question.shapes, question.deadline)
         content = msgspec.msgpack.encode(relayed)
         request_id = await self.store.write(mail.post, volunteer.process, volunteer.device, content)
@@ -86,11 +97,12 @@ class RoundRunner:
         relayed = msgspec.msgpack.decode(found.content, type=_RelayedQuestion)
         head = Head(relayed.request.model) if isinstance(relayed.request, Train) else None
         question = Question(relayed.request, head, relayed.shapes, relayed.deadline)
-        arrays: Arrays = {}
+        answers: dict[str, Arrays] = {}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DEADLINES_A_ROUND * relayed.deadline):
-                arrays = await self.ask_local(found.device, question)
-        await self.store.write(mail.answer, request_id, msgspec.msgpack.encode(arrays))
+                await self.ask_local(question, [found.device], answers.__setitem__)
+        reply = msgspec.msgpack.encode(answers.get(found.device, {}))
+        await self.store.write(mail.answer, request_id, reply)
 
 
 class Rounds:
@@ -105,28 +117,32 @@ class Rounds:
         *,
         is_essential: bool,
     ) -> None:
-        self._runner, self._since, self._deadline = runner, since, deadline
+        self._runner, self._since, self._deadline, self._rng = runner, since, deadline, rng
         self._panel = Panel(rng, runner.most_devices, is_essential=is_essential)
         self._offered: tuple[int, list[Volunteer]] | None = None
 
     async def train_head(self, step: Round) -> Updates:
-        def question(seed: int) -> Question:
-            recipe = step.recipe | {"seed": seed} if step.seeded else step.recipe
+        def one_for_all(chosen: list[Volunteer], seeds: list[int]) -> _Asking:
+            recipe = step.recipe | {"seed": seeds[0]} if step.seeded else step.recipe
             request = Train(0, step.head.model, recipe)
-            return Question(request, step.head, step.shapes, self._deadline)
+            return [(Question(request, step.head, step.shapes, self._deadline), chosen)]
 
-        return await self._run(question, step.fraction, step.least, same=step.same)
+        return await self._run(one_for_all, step.fraction, step.least, same=step.same)
 
     async def train_network(self, request: TrainNetwork, fraction: float) -> Updates:
         shapes = {name: array.shape for name, array in request.arrays.items()}
-        return await self._run(
-            lambda seed: Question(replace(request, seed=seed), None, shapes, self._deadline),
-            fraction,
-        )
+
+        def one_each(chosen: list[Volunteer], seeds: list[int]) -> _Asking:
+            return [
+                (Question(replace(request, seed=seed), None, shapes, self._deadline), [volunteer])
+                for volunteer, seed in zip(chosen, seeds, strict=True)
+            ]
+
+        return await self._run(one_each, fraction)
 
     async def _run(
         self,
-        question: Callable[[int], Question],
+        questions: Callable[[list[Volunteer], list[int]], _Asking],
         fraction: float,
         least: int = 1,
         *,
@@ -140,40 +156,38 @@ class Rounds:
             chosen = self._panel.draw(offered, 1.0 if same else fraction, least, time.time())
             if not chosen:
                 break
-            updates = await self._gather({item: question(seed) for item, seed in chosen}, end)
+            seeds = self._rng.integers(2**31, size=len(chosen)).tolist()
+            updates = await self._gather(questions(chosen, seeds), end)
             counts.rounds += 1
             counts.updates += len(updates)
             if updates:
                 return updates
         return {}
 
-    async def _gather(self, questions: dict[Volunteer, Question], end: float) -> Updates:
+    async def _gather(self, asking: _Asking, end: float) -> Updates:
         """Once half have answered, the rest get one more deadline."""
         loop = asyncio.get_running_loop()
         started, answers = loop.time(), dict[str, Arrays]()
-        missed = set(questions)
+        asked = {item.device: item for _, volunteers in asking for item in volunteers}
+        missed, half = dict(asked), math.ceil(len(asked) / 2)
 
-        async def ask(volunteer: Volunteer) -> None:
-            arrays = await self._runner.ask(volunteer, questions[volunteer])
+        def on_answer(device: str, arrays: Arrays) -> None:
             if arrays or loop.time() - started < self._deadline:
-                missed.discard(volunteer)
+                del missed[device]
             if arrays:
-                answers[volunteer.device] = arrays
-                if len(answers) == -(-len(questions) // 2) and not timer.expired():
+                answers[device] = arrays
+                if len(answers) == half and not timer.expired():
                     timer.reschedule(min(end, loop.time() + self._deadline))
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(end) as timer:
-                await asyncio.gather(*map(ask, questions))
-        for volunteer in questions:
-            if volunteer.device not in answers:
-                self._panel.gave_nothing(volunteer.device)
-        await self._record(
-            missed, [v.device for v in questions if v.missed and v.device in answers]
-        )
-        return {item.device: answers[item.device] for item in questions if item.device in answers}
+                await asyncio.gather(*(self._runner.ask(*each, on_answer) for each in asking))
+        for device in asked.keys() - answers.keys():
+            self._panel.gave_nothing(device)
+        await self._record(missed.values(), [device for device in answers if asked[device].missed])
+        return {device: answers[device] for device in asked if device in answers}
 
-    async def _record(self, missed: set[Volunteer], recovered: list[str]) -> None:
+    async def _record(self, missed: Collection[Volunteer], recovered: list[str]) -> None:
         for volunteer in missed:
             is_repeat = volunteer.missed + 1 >= presence.MISSES_ALLOWED
             log.warning(

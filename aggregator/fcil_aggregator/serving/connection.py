@@ -38,10 +38,17 @@ class Endpoint:
     opening_seconds: float
     buffer: memoryview = field(init=False)
     """A selector loop fills it and hands it back in one step, so one is enough."""
+    _last_framed: tuple[bytes, bytes] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         # Its size is how much one link may have parsed before the others get their turn.
         self.buffer = memoryview(bytearray(RECORD_BYTES if self.encryption else limits.FRAME_BYTES))
+
+    def framed(self, message: bytes) -> bytes:
+        """A server's frames have no mask, so links that send one message in turn share a frame."""
+        if self._last_framed is None or self._last_framed[0] is not message:
+            self._last_framed = message, Frame(Opcode.BINARY, message).serialize(mask=False)
+        return self._last_framed[1]
 
 
 class ServerConnection(asyncio.BufferedProtocol):
@@ -94,9 +101,21 @@ class ServerConnection(asyncio.BufferedProtocol):
 
     async def send(self, message: bytes) -> None:
         """Returns once the socket has taken nearly all of it. Raises ConnectionClosed."""
+        self.write(message)
+        await self.drain()
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it is open, and the socket has taken nearly all that was written."""
+        return not self._is_congested and self._is_open()
+
+    def write(self, message: bytes) -> None:
+        """The first half of `send`."""
         self._require_open()
-        self._protocol.send_binary(message)
-        self._flush()
+        self._write(self._endpoint.framed(message))
+
+    async def drain(self) -> None:
+        """The second half of `send`."""
         while self._is_congested:
             self._require_open()
             self._writable = self._loop.create_future()
@@ -231,19 +250,23 @@ class ServerConnection(asyncio.BufferedProtocol):
             callback()
 
     def _flush(self) -> None:
-        encryption = self._endpoint.encryption
         for data in self._protocol.data_to_send():
             if not self._is_open():
                 return
             if data == SEND_EOF:
                 self._end_sending()
-            elif encryption is None or self._tls is None:
-                self.transport.write(data)
             else:
-                try:
-                    self.transport.write(encryption.encrypt(self._tls, data))
-                except ssl.SSLError:
-                    self.transport.abort()
+                self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        encryption = self._endpoint.encryption
+        try:
+            if encryption and self._tls:
+                data = encryption.encrypt(self._tls, data)
+        except ssl.SSLError:
+            self.transport.abort()
+        else:
+            self.transport.write(data)
 
     def _end_sending(self) -> None:
         if self._is_open():

@@ -4,7 +4,6 @@ It has no socket, store or clock. `Session` carries out the actions, in order.
 """
 
 import enum
-import itertools
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -65,6 +64,31 @@ class Deliver(NamedTuple):
 Action: TypeAlias = Send | Admit | Perform | Deliver
 
 
+class Encoded(NamedTuple):
+    message: m.Message
+    data: bytes
+
+
+class RoundRequest:
+    """What one round asks of any number of links. `token` must be new to each of them."""
+
+    def __init__(
+        self, token: int, request: m.Train | m.TrainNetwork, head: Head | None, shapes: Shapes
+    ) -> None:
+        self.token, self.head, self.shapes = token, head, shapes
+        size = sum(4 * math.prod(shape) + _ARRAY_OVERHEAD for shape in shapes.values())
+        self.longest_update = size + limits.REQUEST_BYTES
+        self._request = replace(request, token=token)
+        self._by_model: dict[int, Encoded] = {}
+
+    def encoded(self, model: m.Model | None) -> Encoded:
+        """With the `model` that a link needs. Most need the same one, and share the bytes."""
+        if id(model) not in self._by_model:  # The message keeps the model, and so its id, in use.
+            message = replace(self._request, model=model) if model else self._request
+            self._by_model[id(model)] = Encoded(message, encode(message))
+        return self._by_model[id(model)]
+
+
 class SessionCore:
     """Once its state is `CLOSED`, the link is closed after the last actions."""
 
@@ -75,7 +99,6 @@ class SessionCore:
         self._request: m.Message | None = None
         self._have = self._have_name = b""
         self._told: tuple[m.Plan, m.Notice] | None = None
-        self._tokens = itertools.count(1)
         self._rounds: dict[int, Shapes] = {}
 
     def head_needed_for(self, message: m.Message) -> bytes | None:
@@ -196,18 +219,15 @@ class SessionCore:
         told, self._told = self._told, (offer.plan, offer.notice)
         return [Send(new) for old, new in zip(told, self._told, strict=True) if old != new]
 
-    def begin_round(
-        self, request: m.Train | m.TrainNetwork, head: Head | None, shapes: Shapes
-    ) -> tuple[int, list[Action]]:
-        """The round's token, for `end_round`."""
-        token = next(self._tokens)
-        self._rounds[token] = shapes
-        size = sum(4 * math.prod(shape) + _ARRAY_OVERHEAD for shape in shapes.values())
-        self.message_limit = max(self.message_limit, size + limits.REQUEST_BYTES)
-        if isinstance(request, m.Train) and head is not None:
-            request = replace(request, model=self._news_of(head))
-            self._note_sent(head)
-        return token, [Send(replace(request, token=token))]
+    def begin_round(self, request: RoundRequest) -> Encoded:
+        """The message to send."""
+        self._rounds[request.token] = request.shapes
+        self.message_limit = max(self.message_limit, request.longest_update)
+        if request.head is None:
+            return request.encoded(None)
+        model = self._news_of(request.head)
+        self._note_sent(request.head)
+        return request.encoded(model)
 
     def end_round(self, token: int) -> None:
         self._rounds.pop(token, None)

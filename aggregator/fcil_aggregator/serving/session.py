@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from websockets.exceptions import ConnectionClosed
 
-from fcil_aggregator.coordination.rounds import Question
 from fcil_aggregator.serving.fairness import DownloadTurns, RateLimiter
+from fcil_aggregator.serving.link import ServerLink
 from fcil_aggregator.serving.protocol import (
     Action,
     Admit,
     Deliver,
     Perform,
+    RoundRequest,
     Send,
     SessionCore,
     State,
@@ -31,8 +32,6 @@ from fcil_proto.commands.display import printable
 from fcil_proto.errors import ProtocolError, RefusedError, StateError
 from fcil_proto.messages import Ack, Hello, Message, Refusal
 from fcil_proto.meter import Bytes
-from fcil_proto.sockets.link import PROGRESS_BYTES, Link
-from fcil_proto.sockets.metered import MeteredSocket
 
 GREETING_SECONDS = 60.0
 _LAST_WORDS_SECONDS = 10.0
@@ -50,18 +49,25 @@ class Services(NamedTuple):
     on_admitted: Callable[["Session"], None]
 
 
+class _Round(NamedTuple):
+    """One that awaits the device's update. `sending` is set if its request had to wait."""
+
+    on_update: Callable[[Arrays], None]
+    sending: asyncio.Task[None] | None
+
+
 class Session:
     """`sender` and `token` are set once the device is admitted."""
 
-    def __init__(self, link: Link, services: Services) -> None:
+    def __init__(self, link: ServerLink, services: Services) -> None:
         self.link, self._services = link, services
         self.sender, self.token = Sender("", ""), b""
         self._core = SessionCore(services.requests.recent_heads)
         # A head refers to the one sent before it, so messages leave in the order of deciding.
-        # The lock is fair, and nothing is awaited between deciding and asking for it.
+        self._unsent: list[Send] = []
         self._sending = asyncio.Lock()
         self._is_announcing = False
-        self._updates: dict[int, asyncio.Future[Arrays]] = {}
+        self._rounds: dict[int, _Round] = {}
         self._recorded = Bytes()
         self.is_training = False
         """Whether its last message was an update, so that another is likely to follow."""
@@ -81,8 +87,8 @@ class Session:
 
     def end_rounds(self) -> None:
         """Call this once the link has ended."""
-        for future in self._updates.values():
-            _settle(future, {})
+        while self._rounds:
+            self._rounds.popitem()[1].on_update({})
 
     async def handle_next(self) -> None:
         """Take one message. Raises ConnectionClosed or TimeoutError if the device ends the link."""
@@ -101,7 +107,7 @@ class Session:
 
     def turn(self) -> asyncio.Future[None] | None:
         """What the next request should wait for, if the store is behind. An update never waits."""
-        return None if self._updates else self._services.store.room()
+        return None if self._rounds else self._services.store.room()
 
     async def _wait_for_share(self, message: Message) -> None:
         size, connection = self.link.last_message_bytes, self.link.connection
@@ -116,7 +122,7 @@ class Session:
         for action in actions:
             match action:
                 case Deliver(update):
-                    _settle(self._updates[update.token], update.arrays)
+                    self._rounds.pop(update.token).on_update(update.arrays)
                 case Send():
                     self._log_refusal(action.message)
                     sends.append(action)
@@ -156,8 +162,10 @@ class Session:
             log.warning("Refused %s: %s", who, printable(message.reason))
 
     async def _send(self, sends: list[Send]) -> None:
+        self._unsent += sends
         async with self._sending:
-            for message, is_download in sends:
+            while self._unsent:
+                message, is_download = self._unsent.pop(0)
                 if is_download:
                     async with self._services.downloads.turn():
                         await self.link.send(message)
@@ -176,33 +184,33 @@ class Session:
                 await self._carry_out(actions)
         self._is_announcing = False
 
-    async def ask(self, question: Question) -> Arrays:
-        """Run one round on the device. Empty if it sits out, leaves or falls silent."""
-        if self._core.state not in (State.IDLE, State.ANSWERING):
-            return {}
-        token, actions = self._core.begin_round(question.request, question.head, question.shapes)
+    @property
+    def can_be_asked(self) -> bool:
+        return self._core.state in (State.IDLE, State.ANSWERING)
+
+    def begin_round(self, request: RoundRequest, on_update: Callable[[Arrays], None]) -> None:
+        """`on_update` is called later and once, with no arrays if the device sits out or leaves."""
+        message, encoded = self._core.begin_round(request)
         self.link.limit = self._core.message_limit
-        future: asyncio.Future[Arrays] = asyncio.get_running_loop().create_future()
-        self._updates[token] = future
-        is_sent = False
+        if self._unsent or self._sending.locked() or not self.link.send_at_once(message, encoded):
+            self._unsent.append(Send(message))
+        sending = None
+        if self._unsent or not self.link.connection.has_room:
+            sending = self._services.tasks.spawn(self._finish_sending())
+        self._rounds[request.token] = _Round(on_update, sending)
 
-        def give_up() -> None:
-            _settle(future, {})
-            if not is_sent:  # Rounds must not pile up unread.
-                self.link.abort()
+    async def _finish_sending(self) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            async with self._sending:
+                await self.link.connection.drain()
+            await self._send([])
 
-        watch = _ProgressWatch(self.link.socket, question.deadline, give_up)
-        try:
-            await self._carry_out(actions)
-            is_sent = True
-            return await future
-        except ConnectionClosed:
-            return {}
-        finally:
-            watch.cancel()
-            self._core.end_round(token)
-            del self._updates[token]
-            give_up()
+    def give_up_round(self, token: int) -> None:
+        """For a round whose `on_update` has not been called. Now it never is."""
+        self._core.end_round(token)
+        sending = self._rounds.pop(token).sending
+        if sending and not sending.done():  # Rounds must not pile up unread.
+            self.link.abort()
 
     @property
     def has_activity(self) -> bool:
@@ -214,32 +222,3 @@ class Session:
         fresh = socket.bytes - self._recorded
         self._recorded += fresh
         return Activity(fresh, time.time() - (time.monotonic() - socket.last_received))
-
-
-class _ProgressWatch:
-    """Calls `on_stall` once the device has shown no progress for `seconds`."""
-
-    def __init__(self, socket: MeteredSocket, seconds: float, on_stall: Callable[[], None]) -> None:
-        self._socket, self._seconds, self._on_stall = socket, seconds, on_stall
-        self._moved = time.monotonic()
-        self._look_later()
-
-    def _look_later(self) -> None:
-        self._seen = self._socket.bytes.up
-        self._timer = asyncio.get_running_loop().call_later(min(1.0, self._seconds), self._look)
-
-    def _look(self) -> None:
-        if self._socket.bytes.up - self._seen >= PROGRESS_BYTES:
-            self._moved = time.monotonic()
-        if time.monotonic() - self._moved < self._seconds:
-            self._look_later()
-        else:
-            self._on_stall()
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-
-def _settle(update: asyncio.Future[Arrays], arrays: Arrays) -> None:
-    if not update.done():
-        update.set_result(arrays)

@@ -1,12 +1,16 @@
 """All the devices that are linked to this process."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
-from fcil_aggregator.coordination.rounds import Question
+from fcil_aggregator.coordination.rounds import OnAnswer, Question
 from fcil_aggregator.serving.fairness import DownloadTurns, RateLimiter
+from fcil_aggregator.serving.link import ServerLink
 from fcil_aggregator.serving.listener import Accepted
+from fcil_aggregator.serving.open_round import OpenRound
+from fcil_aggregator.serving.protocol import RoundRequest
 from fcil_aggregator.serving.requests import Requests
 from fcil_aggregator.serving.session import Services, Session
 from fcil_aggregator.settings import Settings
@@ -15,8 +19,6 @@ from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.store.snapshot import Snapshot
 from fcil_aggregator.tasks import BackgroundTasks, log
-from fcil_learning.methods.base import Arrays
-from fcil_proto.sockets.link import Link
 
 _AT_ONCE = 200
 """Work for every link is done in steps of this many, which bounds its memory and its delay."""
@@ -39,12 +41,13 @@ class Sessions:
             requests, store, live, tasks, self._limiter, downloads, self._admit
         )
         self._by_device: dict[str, Session] = {}
+        self._tokens = itertools.count(1)
         live.on_change = self._follow
 
     def __len__(self) -> int:
         return len(self._by_device)
 
-    def begin(self, link: Link) -> Session:
+    def begin(self, link: ServerLink) -> Session:
         """For a new link, whose socket the listener has accepted."""
         return Session(link, self._services)
 
@@ -67,9 +70,17 @@ class Sessions:
         if device in self._services.live.current.revoked:
             session.link.abort()
 
-    async def ask(self, device: str, question: Question) -> Arrays:
-        session = self._by_device.get(device)
-        return await session.ask(question) if session else {}
+    async def ask(self, question: Question, devices: Collection[str], on_answer: OnAnswer) -> None:
+        """As `AskDevices` describes."""
+        linked = {}
+        for device in devices:
+            session = self._by_device.get(device)
+            if session and session.can_be_asked:
+                linked[device] = session
+            else:
+                on_answer(device, {})
+        request = RoundRequest(next(self._tokens), question.request, question.head, question.shapes)
+        await OpenRound(request, question.deadline, on_answer).run(linked)
 
     async def keep_alive(self) -> None:
         """Send heartbeats, drop silent links, and record what each link has moved."""

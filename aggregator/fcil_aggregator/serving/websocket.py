@@ -10,13 +10,13 @@ from websockets.exceptions import ConnectionClosed
 
 from fcil_aggregator.serving.connection import Endpoint, ServerConnection
 from fcil_aggregator.serving.encryption import Encryption
+from fcil_aggregator.serving.link import ServerLink
 from fcil_aggregator.serving.listener import Listener
 from fcil_aggregator.serving.session import GREETING_SECONDS, Session
 from fcil_aggregator.serving.sessions import Sessions
 from fcil_aggregator.serving.tls import Identity
 from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_proto import limits
-from fcil_proto.sockets.link import Link
 
 
 @contextlib.asynccontextmanager
@@ -28,7 +28,8 @@ async def accepting(
 
     def begin(connection: ServerConnection) -> None:
         accepted = listener.connections[connection.transport.get_extra_info("socket").fileno()]
-        link = Link(connection, accepted, limits.HELLO_BYTES, has_own_tls=encryption is not None)
+        has_tls = encryption is not None
+        link = ServerLink(connection, accepted, limits.HELLO_BYTES, has_own_tls=has_tls)
         handlers.spawn(attend(connection, sessions.begin(link)))
 
     def resume(connection: ServerConnection, session: Session) -> None:

@@ -47,7 +47,8 @@ class DryLink:
 
     def train(self, step: Round, update: Arrays) -> Phase:
         self._update, request = update, m.Train(0, step.head.model, step.recipe)
-        return self._exchange(self._aggregator.begin_round(request, step.head, step.shapes)[1])
+        asking = protocol.RoundRequest(step.index + 1, request, step.head, step.shapes)
+        return self._exchange([protocol.Send(self._aggregator.begin_round(asking).message)])
 
     def publish(self, head: Head) -> Phase:
         """The task closes with this head, and the device syncs."""

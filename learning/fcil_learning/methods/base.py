@@ -78,7 +78,7 @@ class Job:
 class Round:
     """Asks `fraction` of the devices, but at least `least`; or the `same` ones as last time.
 
-    Each gets `recipe`, with a `seed` of its own if `seeded`, and answers with arrays of `shapes`.
+    Each gets `recipe`, with the round's `seed` if `seeded`, and answers with arrays of `shapes`.
     """
 
     head: Head

@@ -47,6 +47,6 @@ def test_a_task_with_nobody_to_train_it_is_decided_at_the_deadline(row):
 def test_a_device_that_keeps_missing_rounds_is_left_out_for_an_hour(is_essential, alone):
     good, bad = Volunteer("good", "", 1, 100.0), Volunteer("bad", "", 2, 100.0)
     panel = Panel(np.random.default_rng(0), 100, is_essential=is_essential)
-    assert [member for member, _ in panel.draw([good, bad], 1, 1, 200)] == [good]
+    assert panel.draw([good, bad], 1, 1, 200) == [good]
     assert len(panel.draw([bad], 1, 1, 200)) == alone
     assert len(panel.draw([good, bad], 1, 1, 4000)) == 2

@@ -5,7 +5,9 @@ import contextlib
 
 import numpy as np
 import pytest
+from websockets.exceptions import ConnectionClosed
 
+from fcil_aggregator.serving.session import Session
 from fcil_proto import messages as m
 from fcil_proto.arrays import Array
 from fcil_proto.sockets.link import PROGRESS_BYTES
@@ -61,6 +63,27 @@ def test_a_device_that_only_claims_progress_is_cut_off_named_and_not_asked_again
     assert asyncio.run(run()) == [True, True, False]
     assert fcil_fleet.status().missing_rounds == ["stubborn"]
     assert "not asked for an hour" in caplog.text
+
+
+@pytest.mark.parametrize("clears", [True, False])
+@pytest.mark.fcil_fleet(1, settings=QUICK, rounds=False)
+def test_a_round_waits_for_a_full_socket_until_its_deadline(fcil_fleet, monkeypatch, clears):
+    begin_round = Session.begin_round
+
+    def begin_on_a_full_socket(session, *arguments):
+        session.link.connection.pause_writing()
+        begin_round(session, *arguments)
+        if clears:
+            asyncio.get_running_loop().call_later(0.05, session.link.connection.resume_writing)
+
+    async def run():
+        async with volunteer(fcil_fleet) as raw:
+            await asyncio.to_thread(fcil_fleet.teach, 0, "cat", "dog")
+            with contextlib.suppress(ConnectionClosed):
+                return [type(await raw.ask(m.Poll())), type(await raw.receive())]
+
+    monkeypatch.setattr(Session, "begin_round", begin_on_a_full_socket)
+    assert asyncio.run(run()) == ([m.Train, m.Status] if clears else None)
 
 
 @pytest.mark.fcil_fleet(1, settings=QUICK)

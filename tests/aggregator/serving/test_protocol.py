@@ -3,11 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from fcil_aggregator.serving.protocol import Admit, Deliver, Send, SessionCore, State
+from fcil_aggregator.serving.protocol import Admit, Deliver, RoundRequest, SessionCore, State
 from fcil_aggregator.serving.recent_heads import RecentHeads
 from fcil_aggregator.store.access import Admission
 from fcil_aggregator.store.snapshot import read_snapshot
 from fcil_proto import messages as m
+from fcil_proto.codec import decode
 from fcil_proto.errors import RefusedError, StateError
 from fcil_proto.head import Head
 from stored_fleet import StoredFleet
@@ -58,10 +59,21 @@ def test_only_a_malformed_request_ends_the_link(core, snapshots):
     assert core.state is State.CLOSED
 
 
-def test_a_round_waits_for_no_download_and_takes_one_update(core, snapshots):
+def test_a_round_sends_its_request_and_takes_one_update(core, snapshots):
     head = snapshots[0].head
     request = m.Train(0, head.model, {})
-    token, actions = core.begin_round(request, head, {"loss": (1,)})
-    assert actions == [Send(replace(request, token=token), is_download=False)]
-    update = m.Update(token)
+    message, data = core.begin_round(RoundRequest(7, request, head, {"loss": (1,)}))
+    assert message == decode(data) == replace(request, token=7)
+    update = m.Update(7)
     assert [core.received(update, snapshots[0]) for _ in range(2)] == [[Deliver(update)], []]
+
+
+def test_links_that_hold_the_same_head_share_a_rounds_bytes(snapshots):
+    old, new = (snapshot.head for snapshot in snapshots)
+    cores = [SessionCore(RecentHeads()) for _ in range(3)]
+    for core, held in zip(cores, (old.digests, old.digests, b""), strict=True):
+        core.received(replace(HELLO, have=held), snapshots[1])
+    request = RoundRequest(1, m.Train(0, new.model, {}), new, {})
+    first, second, newcomer = (core.begin_round(request).data for core in cores)
+    assert first is second
+    assert Head(decode(first).model, old).model == Head(decode(newcomer).model).model
