@@ -6,7 +6,7 @@ each group. docs/updates.md says what it reveals.
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 
 import numpy as np
 
@@ -33,6 +33,8 @@ _ROWS_PER_DEGREE = 0.1
 _ROW_TEMPERATURE = 3.0
 """Group means are classified more surely than single views, so their logits are softened."""
 _BATCH_LOGITS = 2**18
+_LOSS_LOGITS = 2**15
+"""A device works on this many at a time, which bounds its memory."""
 
 
 def loss(head: Head, pages: Iterable[Floats], labels: Ints) -> float:
@@ -48,12 +50,12 @@ def loss(head: Head, pages: Iterable[Floats], labels: Ints) -> float:
     of_prototypes += head.bias
     weights = 1 / head.views[labels[data.sources]]
     weights[len(labels) :] *= PSEUDO_WEIGHT
-    total, batch = 0.0, max(1, _BATCH_LOGITS // len(head.names))
-    for begin, end in pairwise(np.flatnonzero(np.diff(data.labels, prepend=-1, append=-1))):
-        for start in range(begin, end, batch):
-            part, label = slice(start, min(start + batch, end)), data.labels[begin]
-            chances = softmax(of_prototypes[label] + of_residuals[data.sources[part]])
-            total -= float(weights[part] @ np.log(chances[:, label] + 1e-12))
+    total, batch = 0.0, max(1, _LOSS_LOGITS // len(head.names))
+    for start in range(0, len(data), batch):
+        part = slice(start, start + batch)
+        own = data.labels[part]
+        chances = softmax(of_prototypes[own] + of_residuals[data.sources[part]])
+        total -= float(weights[part] @ np.log(chances[np.arange(len(own)), own] + 1e-12))
     return total
 
 

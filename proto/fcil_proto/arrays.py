@@ -34,11 +34,10 @@ def dequantise(codes: Codes, ranges: Floats) -> Floats:
     return values
 
 
-def _is_in_range(floats: bytes) -> bool:
-    """Whether each float32 is within `limits.MAGNITUDE`. A NaN fails every comparison."""
-    values = np.frombuffer(floats, "<f4")
-    if len(values) <= _FEW_VALUES:
-        return all(abs(value) <= limits.MAGNITUDE for value in values.tolist())
+def is_in_range(values: Floats) -> bool:
+    """Whether each is within `limits.MAGNITUDE`. A NaN fails every comparison."""
+    if values.size <= _FEW_VALUES:
+        return all(abs(value) <= limits.MAGNITUDE for value in values.ravel().tolist())
     if np.vdot(values, values) <= limits.MAGNITUDE**2 / 2:  # One pass settles nearly all arrays.
         return True
     return bool(-limits.MAGNITUDE <= values.min() <= values.max() <= limits.MAGNITUDE)
@@ -64,7 +63,7 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
     def __post_init__(self) -> None:
         if not self._fits_shape():
             raise ValueError(f"the bytes of an array do not fit its shape {self.shape}")
-        if not _is_in_range(self.data if self.bits == 32 else self.ranges):
+        if not is_in_range(np.frombuffer(self.data if self.bits == 32 else self.ranges, "<f4")):
             raise ValueError(f"an array holds NaN, infinity or a value past {limits.MAGNITUDE:g}")
 
     def _fits_shape(self) -> bool:
@@ -149,7 +148,7 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
     def times_step(self, numbers: integers.Integers) -> Floats:
         """With `WHOLE`: the values, from what `whole_numbers` gives."""
         values: Floats = numbers * np.frombuffer(self.ranges, "<f4")[0]
-        if np.abs(values).max(initial=0) > limits.MAGNITUDE:
+        if not is_in_range(values):
             raise ProtocolError(f"An array holds a value past {limits.MAGNITUDE:g}.")
         return values
 

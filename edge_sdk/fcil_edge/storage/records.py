@@ -9,8 +9,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from fcil_proto import limits
-from fcil_proto.arrays import Bits, Floats
+from fcil_proto.arrays import Bits, Floats, is_in_range
 from fcil_proto.messages import Transform
 from fcil_proto.vectors import vector_name
 
@@ -254,8 +253,7 @@ def to_rows(blobs: Iterable[bytes]) -> Floats:
     """[N, D] from at least one stored vector. Raises ValueError if they are damaged."""
     found = list(blobs)
     rows = np.frombuffer(b"".join(found), "<f4").reshape(len(found), -1)
-    # A NaN fails both comparisons.
-    if not -limits.MAGNITUDE <= rows.min() <= rows.max() <= limits.MAGNITUDE:
+    if not is_in_range(rows):
         raise ValueError("a stored feature is out of range")
     return rows
 

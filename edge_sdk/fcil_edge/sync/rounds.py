@@ -5,7 +5,7 @@ import math
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -29,6 +29,8 @@ from fcil_proto.vectors import vector_name
 
 _log = logging.getLogger("fcil_edge")
 _PAGE = 64
+_VALUES_READ_ONCE = 2**18
+"""Up to this many stay in memory for a round. More are read again for each pass."""
 
 
 @runtime_checkable
@@ -107,7 +109,10 @@ class Rounds:
         )
         sizes = np.array([len(group.views) for group in chosen])
         labels = np.repeat([group.row for group in chosen], sizes)
-        examples = Examples(_SharedViews(self._store, head, chosen), labels, sizes)
+        views: Iterable[Floats] = _SharedViews(self._store, head, chosen)
+        if len(labels) * head.dim <= _VALUES_READ_ONCE:
+            views = list(views)
+        examples = Examples(views, labels, sizes)
         arrays = method.answer(request.recipe, head, examples, self._floor)
         if method.most_scorings is None or not arrays:
             return arrays
