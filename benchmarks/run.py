@@ -126,15 +126,15 @@ def growth(lab, arguments):
 
 
 def simulation(lab, arguments):
-    command = [SCRIPTS / "fcil-fleet", "simulate", "--data", arguments.data, "--extractor"]
-    lab.material()
-    row(
-        "CIFAR-100, default method, s",
-        seconds(lambda: output(*command, lab.extractor("wide128")), 3),
-    )
-    lab.material("last128")
-    paper = [*command, lab.extractor("last128"), "--method", "fclpf"]
-    row("CIFAR-100, fclpf on last, s", seconds(lambda: output(*paper)))
+    def run(program):
+        options = "--data", arguments.data, "--extractor", lab.extractor("wide128")
+        return seconds(lambda: output(program, "simulate", *options))
+
+    programs = [SCRIPTS / "fcil-fleet", *filter(None, [arguments.release])]
+    turns = [[run(program) for program in programs] for _ in range(4)]
+    # The first turn fills the cache of features.
+    for program, median in zip(programs, np.median(turns[1:], axis=0).tolist(), strict=True):
+        row(f"CIFAR-100 with {program}, s", median)
 
 
 def sdk(lab, arguments):
@@ -278,6 +278,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--extractors", type=Path, required=True)
     parser.add_argument("--flower", type=Path, default=Path(sys.executable))
+    parser.add_argument("--release", type=Path, help="another release's fcil-fleet, to compare")
     parser.add_argument("--postgres", metavar="URL", help="a server on which to make databases")
     given = parser.parse_args()
     shared = Lab(given.data, given.extractors)

@@ -105,6 +105,9 @@ def read_values(file: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is not TOML in UTF-8: {error}.") from None
     make_settings(values, str(file))
+    for key in _PATHS:
+        if values.get(key) == "":  # It would stand for the file's folder, with all that is in it.
+            raise InputError(f"{file}: {key} is empty. Give a path, or leave the line out.")
     paths = {
         key: str(file.parent / Path(values[key]).expanduser()) for key in _PATHS if key in values
     }

@@ -53,6 +53,7 @@ def test_health_metrics_and_a_clean_stop(tmp_path, tiny_file):
         ("task_quorum = 7", "task_quorum"),
         ('method = "sgd"', "Choose from fclpf-warm"),
         ("listen = 127.0.0.1:80", "not TOML"),
+        ('public = ""', "public is empty"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named(tmp_path, content, message):
