@@ -81,10 +81,8 @@ def scale(lab, arguments):
 
 
 def sleepers(lab, arguments):
-    """Devices that connect only to sync. TLS adds the same to each link, so it is timed once."""
-    row("TLS", load("--sync-only", "--devices", 2000))
     for devices in 10_000, 100_000:
-        row("no TLS", load("--sync-only", "--devices", devices, "--no-tls"))
+        row(load("--sync-only", "--devices", devices))
 
 
 @contextlib.contextmanager
@@ -114,15 +112,9 @@ def stores(lab, arguments):
 
 
 def growth(lab, arguments):
-    for classes, tasks, devices in (
-        (10, 10, 30),
-        (10, 100, 30),
-        (10, 10, 300),
-        (1000, 1, 30),
-        (10_000, 1, 30),
-    ):
-        options = "--classes", classes, "--tasks", tasks, "--devices", devices
-        row(*options, load(*options, "--restart"))
+    for classes, tasks, features in (10, 10, 512), (1000, 1, 512), (100, 1, 8192):
+        options = "--classes", classes, "--tasks", tasks, "--features", features
+        row(*options, load(*options, "--devices", 30, "--restart"))
 
 
 def simulation(lab, arguments):
