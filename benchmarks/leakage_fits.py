@@ -69,7 +69,8 @@ def updates_in(answers):
 
 
 def tensor(values):
-    return torch.tensor(np.asarray(values, np.float32))
+    """In float64, since a crafted head can make gradients too small to square in float32."""
+    return torch.tensor(np.asarray(values, np.float64))
 
 
 def error_weights(answer, logits):

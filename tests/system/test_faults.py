@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import urlsplit
@@ -18,12 +19,14 @@ import psycopg
 import pytest
 from websockets.exceptions import WebSocketException
 
+from device_support import stored
 from fcil_aggregator.admin import backup
 from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.store.groups import unpack_means
 from fcil_edge import Device
 from fcil_edge.inference.heap import release_freed_memory
+from fcil_edge.inference.images import fingerprint
 from fcil_fleet import Fleet
 from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
 from fcil_fleet.testing.loop_thread import LoopThread
@@ -267,13 +270,25 @@ class TroubledFleet:
         with self.operator() as operator:
             return totals(operator)
 
+    def grouped_with_a_copys_images(self):
+        """The only images that may be missing: after a restore, their group lost to a copy's."""
+        with self.operator() as operator:
+            in_ledger = {group.id for own in ledger_groups(operator).values() for group in own}
+        by_group = defaultdict(set)
+        query = "SELECT groups.id, hash FROM groups JOIN images ON group_number = number"
+        for folder in [*self.copies, *self.folder.glob("device-*")]:
+            for group, image in stored(folder, query):
+                by_group[group].add(image)
+        shared = set().union(*(by_group[group] for group in in_ledger))
+        return set().union(*(own for own in by_group.values() if own & shared)) - shared
+
 
 def totals(operator):
     """For each class, its count and its prototype, straight from the ledger."""
     found = {}
-    for name, stored in ledger_groups(operator).items():
-        counts = np.array([group.images for group in stored])
-        found[name] = counts.sum(), counts @ unpack_means([g.mean for g in stored]) / counts.sum()
+    for name, groups in ledger_groups(operator).items():
+        counts = np.array([group.images for group in groups])
+        found[name] = counts.sum(), counts @ unpack_means([g.mean for g in groups]) / counts.sum()
     return found
 
 
@@ -316,15 +331,18 @@ def test_faults_change_no_count_and_no_prototype(
             operator.close_task()
             operator.await_head(120)
         found, log = fleet.totals(), fleet.server.log.read_text()
+        excused = fleet.grouped_with_a_copys_images()
         assert log.count("Traceback") == log.count("--- Logging error ---")  # With a full disk.
 
     with Fleet(DEVICES) as calm:
         with calm.task():
             for n, device in enumerate(calm.devices):
                 files = sorted(tmp_path.glob(f"images-{n}/*/*/*.png"))
+                files = [file for file in files if fingerprint(file) not in excused]
                 device.learn(files, [file.parent.name for file in files])
         expected = totals(calm.operator)
-    assert sum(images for images, _ in expected.values()) == 20 * count + 10 * DEVICES * CLASSES
+    total = sum(images for images, _ in expected.values())
+    assert total + len(excused) == 20 * count + 10 * DEVICES * CLASSES
     assert {name: found[name][0] for name in found} == {n: expected[n][0] for n in expected}
     for name, (_, prototype) in expected.items():
         # The two fleets round their means differently. This is two steps of an 8-bit mean.

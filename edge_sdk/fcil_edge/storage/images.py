@@ -96,6 +96,15 @@ def new_origin(db: sqlite3.Connection) -> int:
     return db.execute(query, (secrets.token_bytes(16),)).lastrowid or 0
 
 
+def origins_in_groups(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, set[int]]:
+    """By group: the origins of its images."""
+    query = "SELECT DISTINCT group_number, origin FROM images WHERE group_number IN ({})"
+    found: dict[int, set[int]] = {}
+    for number, origin in rows_among(db, query, numbers):
+        found.setdefault(number, set()).add(origin)
+    return found
+
+
 def mark_shared_elsewhere(db: sqlite3.Connection, origins: Iterable[int]) -> None:
     """A copy of the folder has shared the held images of these origins, so this one never may."""
     query = (

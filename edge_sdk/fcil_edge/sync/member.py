@@ -46,7 +46,7 @@ class Outbox(Protocol):
     def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None: ...
 
     def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
-        """Returns whether the entry is kept, to be tried again."""
+        """Returns whether the entry must wait to be tried again."""
 
     def acknowledged(self) -> Sequence[bytes]:
         """The ids of all entries that were acknowledged."""

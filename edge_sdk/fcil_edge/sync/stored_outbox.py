@@ -23,6 +23,7 @@ from fcil_edge.storage.records import (
     Stage,
 )
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.sync import copies
 from fcil_edge.sync.consent import helper_problem
 from fcil_edge.sync.entry_messages import message_of
 from fcil_edge.teaching import spaces
@@ -72,6 +73,8 @@ class StoredOutbox:
         self._keeps_features = False
         self._to_offer: list[int] = []
         self._sent: Entry | None = None
+        self._contested: bytes | None = None
+        """An entry that was refused for a copy's claims. Claiming them again shows which."""
         self._wanted_whitening = b""
         self.is_frugal = False
         """Set while the disk is nearly full: each step then frees more than it writes."""
@@ -111,7 +114,8 @@ class StoredOutbox:
             entry = self._sent = self._choose(db, plan, skip)
             if entry is None:
                 return None
-            if entry.stage == Stage.UNCLAIMED and isinstance(entry.record, Contribution):
+            needs_claims = entry.stage == Stage.UNCLAIMED or entry.id == self._contested
+            if needs_claims and isinstance(entry.record, Contribution):
                 return Claim(entry.id, entry.record.claims)
             return message_of(db, entry, self.receipt, self._sealer() if plan.masking else None)
 
@@ -229,20 +233,18 @@ class StoredOutbox:
         entry = self._answered(claim.id)
         record = entry.record
         assert isinstance(record, Contribution)
+        self._contested = None
         with self._store.transaction() as db:
             if not taken:
                 entries.set_stage(db, entry.number, Stage.UNSENT)
                 return
             _log.warning("A copy of this device has shared some of its images. Those stay here.")
-            for group in groups.numbered(db, record.groups):
-                if group.is_changed:  # It was corrected since, so its features are gone.
-                    groups.set_delivery(db, [group.number], Delivery.ABANDONED)
-                else:
-                    groups.dissolve(db, group.number)
-            pairs = zip(record.origins, record.claims, strict=True)
-            images.mark_shared_elsewhere(db, [origin for origin, own in pairs if own in taken])
-            entries.give_back_claims(db, record.origins)
             entries.delete(db, entry.number)
+            if entry.stage == Stage.UNCLAIMED:
+                copies.undo(db, record, taken)
+            elif part := copies.own_part(db, record, taken):
+                ids = (group.id for group in groups.numbered(db, part.groups))
+                entries.add(db, self._entry_id(*ids), Stage.UNSENT, part)
             self._classifier.invalidate_on_commit()
 
     def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None:
@@ -284,11 +286,7 @@ class StoredOutbox:
     def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
         if refusal.code != "cloned" or not isinstance(entry, Contribute | Pool):
             return True
-        # The means have left the device, so their images can be in no other group.
-        stored = self._answered(entry.id)
-        with self._store.transaction() as db:
-            groups.set_delivery(db, stored.record.groups, Delivery.ABANDONED)
-            entries.delete(db, stored.number)
+        self._contested = entry.id
         return False
 
     # After a restore

@@ -189,6 +189,26 @@ def test_a_correction_in_one_copy_does_not_let_an_image_be_shared_twice(fcil_fle
     assert samples(fcil_fleet) == {"cat": 5}
 
 
+def test_a_replay_keeps_the_groups_that_have_none_of_a_copys_images(sent, fcil_fleet, copies):
+    fcil_fleet.teach(0, "cat", count=4)
+    first, second = copies()
+    first.learn(images("cat", 1) + images("dog", 10), ["cat"] + ["dog"] * 10)
+    with losing_what_follows(fcil_fleet):
+        assert first.sync().shared == 15
+    second.learn(fcil_fleet.image("cat"), "cat")
+    second.sync()
+    first.sync()
+    assert samples(fcil_fleet) == {"cat": 5, "dog": 10}
+    assert (places(first), places(second)) == ((10, 0, 5), (5, 0, 0))
+    assert (
+        len({i.ids for m in of_kind(sent, Contribute) for i in m.classes if i.name == "dog"}) == 1
+    )
+
+    first.unlearn_class("dog")
+    first.sync()
+    assert samples(fcil_fleet) == {"cat": 5}
+
+
 def test_images_learned_on_the_link_need_no_claim(sent, fcil_fleet):
     fcil_fleet.teach(0, "cat")
     (contribution,) = of_kind(sent, Contribute)
