@@ -69,13 +69,12 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
     def _fits_shape(self) -> bool:
         if self.bits == WHOLE:
             return len(self.ranges) == 4
-        rows = 0 if self.bits == 32 else math.prod(self.shape[:-1])
-        has_ranges = len(self.ranges) == 8 * rows and (self.bits == 32 or bool(self.shape))
+        if self.bits == 32:
+            return not self.ranges and len(self.data) == 4 * math.prod(self.shape)
+        has_ranges = bool(self.shape) and len(self.ranges) == 8 * math.prod(self.shape[:-1])
         return has_ranges and len(self._bytes()) == (math.prod(self.shape) * self.bits + 7) // 8
 
     def _bytes(self) -> bytes:
-        if self.bits == 32:
-            return self.data
         try:
             # A Huffman code spends at least a bit on a byte, so nothing honest expands further.
             return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self.data, 8 * len(self.data) + 1)
