@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import msgspec
@@ -60,7 +60,7 @@ class DryLink:
         synced = self._exchange(self._device.handle(request, 0))
         return Phase(synced.up, told.down + synced.down, synced.trips)
 
-    def _exchange(self, first: list[events.Action] | list[protocol.Action]) -> Phase:
+    def _exchange(self, first: Iterable[events.Action | protocol.Action]) -> Phase:
         """Carry out both sides' actions until neither has more to say."""
         waiting: deque[events.Action | protocol.Action] = deque(first)
         device, aggregator, offer = self._device, self._aggregator, self._offer
