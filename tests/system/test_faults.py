@@ -1,7 +1,7 @@
 """Nothing lost and nothing counted twice, whatever is killed or cut. `--faults 1000` for more."""
 
 import asyncio
-import gc
+import json
 import os
 import shutil
 import sqlite3
@@ -25,7 +25,6 @@ from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.store.groups import unpack_means
 from fcil_edge import Device
-from fcil_edge.inference.heap import release_freed_memory
 from fcil_edge.inference.images import fingerprint
 from fcil_fleet import Fleet
 from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
@@ -57,6 +56,29 @@ CLOCK = """
 import os, time
 real, folder = time.time, os.path.join(os.path.dirname(__file__), "offset")
 time.time = lambda: real() + float(os.listdir(folder)[0])
+"""
+RECONNECTING = """
+import gc, json, sys, time
+import psutil
+from fcil_edge.inference.heap import release_freed_memory
+from fcil_fleet import Fleet
+
+def reconnect(times):
+    for _ in range(times):
+        fleet[0].sync()
+        while fleet[0].online:
+            time.sleep(0.001)
+    deadline = time.monotonic() + 60
+    while fleet.status().online:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    gc.collect()
+    release_freed_memory()  # Or free pages that are merely touched again would count.
+    return psutil.Process().num_fds(), len(gc.get_objects()), psutil.Process().memory_info().rss
+
+with Fleet(1, background=False) as fleet:
+    before, after = reconnect(30), reconnect(int(sys.argv[1]))
+    print(json.dumps([before, after, fleet[0].traffic.messages["hello"]]))
 """
 DEVICES, CLASSES = 3, 8
 EAGER = {"heartbeat": 0.3, "task_quiet": 0.05, "task_spacing": 0.05, "round_deadline": 0.5}
@@ -358,21 +380,12 @@ def test_both_sides_notice_a_half_open_link(fcil_fleet):
     assert eventually(lambda: fcil_fleet[0].counts.shared) == 10
 
 
-@pytest.mark.fcil_fleet(1, background=False)
-def test_reconnecting_leaks_no_memory_or_descriptors(fcil_fleet, request):
-    def reconnect(times):
-        for _ in range(times):
-            fcil_fleet[0].sync()
-            while fcil_fleet[0].online:
-                time.sleep(0.001)
-        eventually(lambda: fcil_fleet.status().online == 0)
-        gc.collect()
-        release_freed_memory()  # Or free pages that are merely touched again would count.
-        return psutil.Process().num_fds(), len(gc.get_objects()), psutil.Process().memory_info().rss
-
+def test_reconnecting_leaks_no_memory_or_descriptors(request):
+    """In a process of its own, since one that other tests have used changes size by itself."""
     times = request.config.getoption("reconnects")
-    before, after = reconnect(30), reconnect(times)
-    assert fcil_fleet[0].traffic.messages["hello"] >= times
+    output = subprocess.check_output([sys.executable, "-c", RECONNECTING, str(times)])
+    before, after, greetings = json.loads(output)
+    assert greetings >= times
     # A pool may open another connection to the store, but nothing may grow with each link.
     assert after[0] <= before[0] + 20
     assert after[1] < before[1] + 2000  # A leaked link would be dozens of objects.
