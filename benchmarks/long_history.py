@@ -20,6 +20,7 @@ from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.store import ledger
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.entries import Sender
+from fcil_aggregator.store.intake import Quotas
 from fcil_fleet.testing.child_process import AggregatorProcess
 from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto.arrays import Array
@@ -40,9 +41,7 @@ def contribute(operator, device, label, images):
     space = read_info(tiny_extractor(FEATURES)).space
     with operator.database.write() as db:
         entry = Contribute(secrets.token_bytes(16), space, (groups,))
-        ledger.contribute(
-            db, Sender(str(device), str(device)), entry, ledger.Quotas(Room(99), 2**40)
-        )
+        ledger.contribute(db, Sender(str(device), str(device)), entry, Quotas(Room(99), 2**40))
 
 
 def head_cpu(server, operator):

@@ -15,7 +15,7 @@ from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.rounds import RoundRunner
 from fcil_aggregator.serving import tls
 from fcil_aggregator.settings import Settings
-from fcil_aggregator.store import access, cluster, fleet, ledger, state_folder
+from fcil_aggregator.store import access, cluster, fleet, intake, ledger, state_folder
 from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.live import LiveSnapshot
@@ -32,7 +32,7 @@ class StoredFleet(contextlib.AbstractContextManager):
         (folder / "extractor.onnx").write_bytes(tiny_extractor(dim))
         self.state, self.rng = folder / "state", np.random.default_rng(0)
         self.settings = Settings(extractor=str(folder / "extractor.onnx"), **settings)
-        self.quotas = ledger.Quotas(
+        self.quotas = intake.Quotas(
             Room(self.settings.max_classes, self.settings.device_classes),
             self.settings.device_bytes,
         )
@@ -67,7 +67,7 @@ class StoredFleet(contextlib.AbstractContextManager):
         return self._senders[device]
 
     def send(self, device, message):
-        perform = {m.Contribute: ledger.contribute, m.Amend: ledger.amend, m.Claim: ledger.claim}
+        perform = {m.Contribute: ledger.contribute, m.Amend: ledger.amend, m.Claim: intake.claim}
         sender = self.sender(device)
         with self.database.write() as db:
             return perform[type(message)](db, sender, message, self.quotas)
@@ -94,7 +94,7 @@ class StoredFleet(contextlib.AbstractContextManager):
 
     def standing(self, device):
         with self.database.snapshot() as db:
-            return ledger.standing(db, self.sender(device).family)
+            return ledger.standing(db, self.sender(device).family, m.Review())
 
     def __exit__(self, *_):
         self._loop.run(self._store.close())

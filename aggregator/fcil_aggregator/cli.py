@@ -154,13 +154,14 @@ def _learning(commands: Any) -> None:
             metavar="ACTION", required=True
         )
 
-    classes = group("class", "rename, merge or remove classes")
+    classes = group("class", "rename, merge, split or remove classes")
     add = _command(classes, "rename", "give a class a new name")
     add("name")
     add("new_name")
     add = _command(classes, "merge", "make one class part of another")
     add("name")
     add("into")
+    _command(classes, "split", "undo the merge of a class into another")("name")
     _command(classes, "remove", "drop a class and its data")("name")
     tasks = group("task", "open or close a task by hand")
     _command(tasks, "open", "hold the current task open", "managing.open_task")

@@ -57,7 +57,8 @@ class JoinCode(Code, frozen=True):
     """`authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
 
     `hostname` is the name that the certificate must carry, or empty for the host in `url`. The
-    last three fields say how much the fleet asks of a device, which holds it to them.
+    next three fields say how much the fleet asks of a device, which holds it to them. `fleet` is
+    its id, by which a member tells another fleet's code.
     """
 
     prefix = "fcil1-"
@@ -71,6 +72,7 @@ class JoinCode(Code, frozen=True):
     method: str = ""
     is_masked: bool = False
     epsilon: float | None = None
+    fleet: bytes = b""
 
     def __repr__(self) -> str:
         return f"JoinCode({self.url!r})"

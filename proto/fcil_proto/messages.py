@@ -161,13 +161,17 @@ class Notice(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """`features` are those of the hello that the aggregator has too. `gap` asks for `Check`."""
+    """`features` are those of the hello that the aggregator has too. `gap` asks for `Check`.
+
+    `fleet` is the id that the fleet's join codes carry.
+    """
 
     voucher: Secret
     plan: Plan
     notice: Notice
     features: Features = ()
     gap: bool = False
+    fleet: Annotated[bytes, Meta(max_length=SHORT_ID_BYTES)] = b""
 
 
 class Fetch(Message, frozen=True):
@@ -270,7 +274,8 @@ class Claimed(Message, frozen=True):
 class Contribute(Message, frozen=True):
     """A ledger entry that adds groups. `receipt` is the last one that the device was given.
 
-    With `basis`, the name of a head, its means are as `fcil_proto.means` gives them.
+    With `basis`, the name of a head, its means are as `fcil_proto.means` gives them. `revision`
+    is that of all its groups. They replace removed ones of the same ids and a lower revision.
     """
 
     id: Id
@@ -281,6 +286,11 @@ class Contribute(Message, frozen=True):
     claims: Claims = ()
     guessed: Annotated[tuple[str, ...], Meta(max_length=limits.CLASSES)] = ()
     basis: Annotated[bytes, Meta(max_length=DIGEST_BYTES)] = b""
+    revision: Count = 0
+
+    @property
+    def group_ids(self) -> list[bytes]:
+        return [group for item in self.classes for group in item.ids]
 
     def __post_init__(self) -> None:
         if sum(len(groups.views) for groups in self.classes) > limits.GROUPS:
@@ -315,6 +325,12 @@ class Pool(Message, frozen=True):
     pieces: Annotated[tuple[Piece, ...], Meta(min_length=1, max_length=limits.GROUPS)]
     receipt: Receipt = b""
     claims: Claims = ()
+    revision: Count = 0
+    """As in `Contribute`."""
+
+    @property
+    def group_ids(self) -> list[bytes]:
+        return [piece.id for piece in self.pieces]
 
 
 class Change(Record, frozen=True, array_like=True):
@@ -351,12 +367,16 @@ class Ack(Message, frozen=True):
     `no_room` has the positions, in its `classes` or `changes`, of those that name a new class for
     which there is no room, and `reason` says why. Such groups were not stored, and such a change
     withdrew its group. A later entry may offer them again.
+
+    `lacking` has the positions of changes that did nothing, since the ledger has no mean of their
+    groups: it never had one, or removed it under another name. They may be contributed again.
     """
 
     task: Count
     receipt: Receipt
     no_room: tuple[Count, ...] = ()
     reason: str = ""
+    lacking: tuple[Count, ...] = ()
 
 
 class Check(Message, frozen=True):
@@ -380,10 +400,12 @@ class Missing(Message, frozen=True):
 class Review(Message, frozen=True):
     """Asks what the operator and the aggregator have made of this device's groups.
 
-    It also asks which batch each of `pieces` is in.
+    It also asks which batch each of `pieces` is in. Any of `groups` that the ledger lacks is
+    answered as removed.
     """
 
     pieces: Annotated[tuple[ShortId, ...], Meta(max_length=limits.CHECKED_ENTRIES)] = ()
+    groups: Annotated[tuple[ShortId, ...], Meta(max_length=limits.CHECKED_ENTRIES)] = ()
 
 
 class LeftOut(Record, frozen=True):

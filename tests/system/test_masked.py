@@ -373,7 +373,7 @@ def test_an_upgrade_pairs_new_pieces_and_never_old_ones(fcil_fleet, tmp_path):
         for n in range(12):
             teach(fcil_fleet, f"class {n}", count=40)
     assert fcil_fleet.status().space != before
-    assert not any(group.paired for group in ledger_groups(fcil_fleet.operator)["cat"])
+    assert all(len(group.means) == 1 for group in ledger_groups(fcil_fleet.operator)["cat"])
     assert fcil_fleet[3].predict(fcil_fleet.image("cat")).label == "cat"
 
 

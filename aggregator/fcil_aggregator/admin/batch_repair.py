@@ -1,4 +1,4 @@
-"""`drop`, `accept`, `forget` and `class remove` in a masked fleet, where batches go whole."""
+"""`drop`, `accept`, `forget`, `class remove` and `split` in a masked fleet: batches go whole."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -155,8 +155,14 @@ def forget_devices(db: sa.Connection, devices: list[str]) -> int:
 
 
 def remove_class(db: sa.Connection, name: str) -> None:
-    emptied = {"state": State.REMOVED, "masked": b"", "label": b"", "box": b""}
+    emptied = {"state": State.REMOVED, **pieces.EMPTIED}
     db.execute(sa.update(schema.pieces).where(_of_class(db, name)), emptied)
     for known in classes.look_up(db, [name]).values():
         edits.remove_class(db, known.class_id)
     pieces.tell_devices(db)
+
+
+def follow_split(db: sa.Connection, keys: list[str]) -> None:
+    """A batch that has pieces of both classes is in neither."""
+    query = sa.select(_pieces.batch).where(_pieces.key.in_(keys), _pieces.state.in_(IN_LEDGER))
+    batches.follow_pieces(db, set(db.scalars(query)))

@@ -15,6 +15,7 @@ from fcil_aggregator.store import fleet, ledger, schema
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.database import stored_format
 from fcil_aggregator.store.entries import Sender
+from fcil_aggregator.store.intake import Quotas
 from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD, method_named
 from fcil_proto import limits
 from fcil_proto.arrays import Array
@@ -102,7 +103,7 @@ def _enter_prototypes(db: sa.Connection, settings: Settings, file: Path) -> None
     if row.transform != "none":
         raise InputError('--prototypes holds raw features, so it needs `transform = "none"`.')
     extractor = fleet.extractors(db).get(row.extractor or "")
-    quotas = ledger.Quotas(Room(settings.max_classes, settings.max_classes), 2**62)
+    quotas = Quotas(Room(settings.max_classes, settings.max_classes), 2**62)
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             about = opened.metadata()

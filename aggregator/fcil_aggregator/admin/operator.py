@@ -9,7 +9,17 @@ import sqlalchemy as sa
 
 from fcil_aggregator.admin import batch_repair, head_choice
 from fcil_aggregator.admin.portions import GroupSelection, Portion
-from fcil_aggregator.store import access, audit, classes, cluster, edits, entries, fleet, heads
+from fcil_aggregator.store import (
+    access,
+    audit,
+    classes,
+    cluster,
+    edits,
+    entries,
+    fleet,
+    heads,
+    merges,
+)
 from fcil_aggregator.store.schema import mail
 from fcil_aggregator.store.state_folder import open_fleet
 from fcil_aggregator.upgrade import moving
@@ -58,8 +68,8 @@ class Operator:
             url = to_url(address, report.url.partition(":")[0]) if address else report.url
             secret = access.invite(db, "join", time.time(), lifetime, uses)
             _log(db, "invite", f"for {lifetime:g} s and {uses or 'any number of'} devices")
-            row = fleet.read(db)
-        terms = row.method, row.is_masked, row.epsilon
+            row, key = fleet.read(db), fleet.secret(db, "vouchers")
+        terms = row.method, row.is_masked, row.epsilon, access.fleet_id(key)
         return JoinCode(url, secret, report.authority, report.hostname, *terms).text()
 
     def page(self, lifetime: float = 86400) -> str:
@@ -110,8 +120,16 @@ class Operator:
 
     def merge_classes(self, source: str, target: str) -> None:
         with self.database.write() as db:
-            edits.merge_classes(db, classes.find(db, source), classes.find(db, target))
+            merges.merge(db, classes.find(db, source), classes.find(db, target))
             _edited(db, "class merge", f"{source!r} into {target!r}")
+
+    def split_class(self, name: str) -> None:
+        """Undo the merge of `name` into another class. What was taught as `name` since goes too."""
+        with self.database.write() as db:
+            class_id, keys = merges.split(db, name)
+            batch_repair.follow_split(db, keys)
+            classes.delete_empty(db, [class_id])
+            _edited(db, "class split", repr(name))
 
     def remove_class(self, name: str) -> None:
         with self.database.write() as db:

@@ -73,6 +73,12 @@ def merge(arguments: Namespace) -> None:
     print(printable(f"Merged {arguments.name} into {arguments.into}."))
 
 
+def split(arguments: Namespace) -> None:
+    with operating(arguments, changes_head=True) as operator:
+        operator.split_class(arguments.name)
+    print(printable(f"{arguments.name} is a class of its own again."))
+
+
 def remove(arguments: Namespace) -> None:
     with operating(arguments, changes_head=True) as operator:
         operator.remove_class(arguments.name)

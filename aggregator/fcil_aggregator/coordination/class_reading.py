@@ -8,8 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.store import groups, maps, sums
-from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, State
-from fcil_aggregator.store.sums import Kind
+from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, Spaces, State
 from fcil_learning.disputes import ClassGroups
 from fcil_learning.scaling import Scaling, standardised
 from fcil_learning.statistics import CLASS_SAMPLE, ClassTotal
@@ -65,14 +64,13 @@ class FleetSpace:
         self._routes: dict[str, maps.Route] = {}
 
     def table(self, some: Sequence[Group]) -> ClassGroups:
-        rows_by_kind = defaultdict(list)
+        rows_by_source = defaultdict(list)
         for row, group in enumerate(some):
-            rows_by_kind[Kind.of(group)].append(row)
+            rows_by_source[self._source(group.spaces)].append(row)
         means = np.empty((len(some), self._file.dim), np.float32)
-        for kind, rows in rows_by_kind.items():
-            is_paired = self._is_paired(kind)
-            packed = [some[row].paired if is_paired else some[row].mean for row in rows]
-            means[rows] = self._translated(kind, groups.unpack_means(packed))[0]
+        for source, rows in rows_by_source.items():
+            packed = [some[row].means[source] for row in rows]
+            means[rows] = self._translated(source, groups.unpack_means(packed))[0]
         views = np.array([group.views for group in some], np.float32)
         return ClassGroups(
             means, views, [group.device for group in some], np.array([g.task for g in some])
@@ -80,26 +78,22 @@ class FleetSpace:
 
     def total(self, totals: list[sums.Total]) -> tuple[ClassTotal, float]:
         """Of all of a class's kept groups; and the mean uncertainty of the maps that they took."""
-        means, uncertainties = zip(
-            *(
-                self._translated(
-                    item.kind, item.paired if self._is_paired(item.kind) else item.mean
-                )
-                for item in totals
-            ),
-            strict=True,
-        )
+        sources = ((self._source(item.spaces), item) for item in totals)
+        translated = (self._translated(source, item.means[source]) for source, item in sources)
+        means, uncertainties = zip(*translated, strict=True)
         views = [item.views for item in totals]
         mean = np.average(means, axis=0, weights=views)
         return ClassTotal(mean, sum(views)), float(np.average(uncertainties, weights=views))
 
-    def _is_paired(self, kind: Kind) -> bool:
-        return (kind.paired_space, kind.paired_dim) == (self._file.space, self._file.dim)
+    def _source(self, spaces: Spaces) -> str:
+        """Which of a group's means to read: that in the fleet's space, or else its first."""
+        file = self._file
+        return file.space if (file.space, file.dim) in spaces else spaces[0][0]
 
-    def _translated(self, kind: Kind, means: Floats) -> tuple[Floats, float]:
-        if kind.space == self._file.space or self._is_paired(kind):
+    def _translated(self, source: str, means: Floats) -> tuple[Floats, float]:
+        if source == self._file.space:
             return standardised(means, self._scaling), 0.0
-        if kind.space not in self._routes:
-            self._routes[kind.space] = maps.route(self._db, kind.space, self._file.space)
-        route = self._routes[kind.space]
+        if source not in self._routes:
+            self._routes[source] = maps.route(self._db, source, self._file.space)
+        route = self._routes[source]
         return route.apply(means), route.uncertainty

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.pooling import pieces
 from fcil_aggregator.pooling.pieces import WAITING, Piece, State
-from fcil_aggregator.store import audit, classes, edits, groups, ledger, schema
+from fcil_aggregator.store import audit, classes, edits, groups, schema
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.edits import Edit
 from fcil_aggregator.store.groups import BATCHES, NO_CLASS, Group
@@ -24,7 +24,7 @@ _UNMASK = (
     sa.update(schema.pieces)
     .where(schema.pieces.c.seq == sa.bindparam("row"))
     .where(sa.or_(*(schema.pieces.c.state == state for state in WAITING)))
-    .values(masked=b"", label=b"", box=b"")
+    .values(pieces.EMPTIED)
 )
 _STILL_WAITING = sa.update(schema.pieces).where(pieces.OF_SEQS, schema.pieces.c.state.in_(WAITING))
 
@@ -57,33 +57,23 @@ def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Roo
             _note_impossible(db, batch)
     made = [_group(batch, task) for batch in unmasked if batch.means]
     # What was forgotten or removed meanwhile is kept in no mean.
-    ledger.add_groups(db, [group for group, is_whole in _following(db, made, room) if is_whole])
+    edits.add(db, [group for group, is_whole in _following(db, made, room) if is_whole])
     pieces.tell_devices(db)
 
 
 def _group(batch: Unmasked, task: int) -> Group:
     packed = [groups.pack_means(StoredArray.of(Array.of(mean)))[0] for mean in batch.means]
-    is_paired = len(packed) > 1
+    spaces = filter(None, (batch.layout.space, batch.layout.paired_space))
     return Group(
-        seq=0,
         family=BATCHES,
         id=batch.name,
         device=device_of(batch.name),
         task=task,
-        class_id=NO_CLASS,
-        state=groups.State.KEPT,
-        accepted=False,
-        looks_like=NO_CLASS,
-        revision=0,
         rank=groups.rank_of(packed[0]),
         views=sum(piece.views for piece in batch.members),
         images=min(sum(piece.images for piece in batch.members), 2**31 - 1),
-        guesses=None,
         space=batch.layout.space,
-        paired_space=batch.layout.paired_space or "",
-        paired_dim=len(batch.means[1]) if is_paired else 0,
-        mean=packed[0],
-        paired=packed[1] if is_paired else b"",
+        means=dict(zip(spaces, packed, strict=False)),
     )
 
 

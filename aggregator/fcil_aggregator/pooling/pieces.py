@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -39,6 +39,7 @@ class State(enum.StrEnum):
 WAITING = State.NEW, State.UNFILLED, State.HELPER
 IN_LEDGER = State.POOLED, State.WITHDRAWN, State.FULL
 """Its batch is a group in the ledger."""
+EMPTIED = {"masked": b"", "label": b"", "box": b""}
 
 
 class Piece(NamedTuple):
@@ -75,17 +76,10 @@ OF_SEQS = pieces.c.seq.in_(sa.bindparam("seqs", expanding=True))
 _UPDATE = sa.update(pieces).where(OF_SEQS)
 _WORDS = sa.select(pieces.c.seq, pieces.c.masked).where(OF_SEQS)
 _OF_BATCHES = _SELECT.where(pieces.c.batch.in_(sa.bindparam("batches", expanding=True)))
-_OWN = _SELECT.where(
-    pieces.c.family == sa.bindparam("family"), pieces.c.id.in_(sa.bindparam("ids", expanding=True))
-)
 
 
 def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Piece]:
     return list(map(Piece._make, db.execute(_SELECT.where(*conditions).order_by(pieces.c.seq))))
-
-
-def own(db: sa.Connection, family: str, ids: Collection[bytes]) -> list[Piece]:
-    return list(map(Piece._make, db.execute(_OWN, {"family": family, "ids": list(ids)})))
 
 
 def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[Piece]]:

@@ -136,7 +136,8 @@ class SessionCore:
         self.state, self.message_limit = State.IDLE, limits.REQUEST_BYTES
         self._told = offer.plan, offer.notice
         features = tuple(name for name in _FEATURES if name in hello.features)
-        return [Send(m.Welcome(admission.voucher, *self._told, features, admission.has_gap))]
+        voucher, has_gap, fleet = admission.voucher, admission.has_gap, admission.fleet
+        return [Send(m.Welcome(voucher, offer.plan, offer.notice, features, has_gap, fleet))]
 
     def _answer(self, request: m.Message, offer: Offer) -> list[Action]:
         match request:

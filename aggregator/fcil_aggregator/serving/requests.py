@@ -6,11 +6,11 @@ import time
 
 import sqlalchemy as sa
 
-from fcil_aggregator.pooling import intake
+from fcil_aggregator.pooling import keeper
 from fcil_aggregator.pooling.setup import MaskedFleet
 from fcil_aggregator.serving.recent_heads import RecentHeads
 from fcil_aggregator.settings import Settings
-from fcil_aggregator.store import access, entries, fleet, heads, ledger, maps, presence
+from fcil_aggregator.store import access, entries, fleet, heads, intake, ledger, maps, presence
 from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.entries import Sender
@@ -39,7 +39,7 @@ class Requests:
         self._process, self._store, self._live = process, store, live
         self._key, self._wake, self._masked = key, wake, masked
         room = Room(settings.max_classes, settings.device_classes)
-        self._quotas = ledger.Quotas(room, settings.device_bytes)
+        self._quotas = intake.Quotas(room, settings.device_bytes)
         self.recent_heads = RecentHeads()
         self._files: dict[str, asyncio.Task[bytes]] = {}
 
@@ -59,19 +59,17 @@ class Requests:
             case m.Contribute():
                 return await store.write(ledger.contribute, sender, request, self._quotas)
             case m.Pool():
-                return await store.write(intake.pool, sender, request, self._quotas)
+                return await store.write(keeper.pool, sender, request, self._quotas)
             case m.Amend():
-                amend = intake.amend if self._masked else ledger.amend
+                amend = keeper.amend if self._masked else ledger.amend
                 return await store.write(amend, sender, request, self._quotas)
             case m.Claim():
-                return await store.write(ledger.claim, sender, request, self._quotas)
+                return await store.write(intake.claim, sender, request, self._quotas)
             case m.Check():
-                return await store.read(ledger.check, request)
+                return await store.read(intake.check, request)
             case m.Review():
-                if self._masked:
-                    standing = await store.read(intake.standing, sender.family, request)
-                else:
-                    standing = await store.read(ledger.standing, sender.family)
+                review = keeper.standing if self._masked else ledger.standing
+                standing = await store.read(review, sender.family, request)
                 if standing.edition != self._live.current.row.edition:
                     await self._live.refresh()
                 return standing

@@ -13,10 +13,9 @@ from fcil_aggregator.store.groups import BATCHES
 from fcil_aggregator.store.presence import CHANGE, OFFLINE, THIS
 from fcil_aggregator.store.schema import devices, invites
 from fcil_proto.errors import InputError, RefusedError
-from fcil_proto.messages import NETWORK_TRAINING, Credential, Hello
+from fcil_proto.messages import NETWORK_TRAINING, SHORT_ID_BYTES, Credential, Hello
 
-_FIND = sa.select(devices.c.revoked, devices.c.token, devices.c.connections, devices.c.family)
-_FIND = _FIND.where(THIS)
+_FIND = sa.select(*devices.c["revoked", "token", "connections", "family", "name"]).where(THIS)
 _ADD = sa.insert(devices)
 _IS_THE_INVITE = invites.c.hash == sa.bindparam("digest")
 _USES_LEFT = sa.select(invites.c.uses).where(
@@ -33,6 +32,7 @@ class Admission(NamedTuple):
     voucher: bytes
     has_gap: bool
     is_new_clone: bool
+    fleet: bytes = b""
 
 
 def invite(db: sa.Connection, purpose: str, now: float, lifetime: float, uses: int | None) -> bytes:
@@ -64,11 +64,15 @@ def device_id(secret: bytes) -> str:
     return _hash(secret)[:_ID_BYTES].hex()
 
 
+def fleet_id(key: bytes) -> bytes:
+    """`key` is the one that signs vouchers, which a restore keeps."""
+    return hmac.digest(key, b"fleet", "sha256")[:SHORT_ID_BYTES]
+
+
 def admit(db: sa.Connection, hello: Hello, key: bytes, process: str, now: float) -> Admission:
     """Let a device in, enrolling it if it is new, or refuse it having changed nothing."""
     device, parent = device_id(hello.credential.secret), None
     online = OFFLINE | {
-        "name": hello.name,
         "token": hello.next_token,
         "connections": hello.connections + 1,
         "seen": now,
@@ -79,7 +83,8 @@ def admit(db: sa.Connection, hello: Hello, key: bytes, process: str, now: float)
     known = db.execute(_FIND, {"device": device}).first()
     if known is None:
         family, parent = _right_to_join(db, hello, key, now)
-        db.execute(_ADD, online | {"id": device, "family": family, "parent": parent})
+        about = {"id": device, "name": hello.name, "family": family, "parent": parent}
+        db.execute(_ADD, online | about)
     elif known.revoked:
         raise RefusedError("revoked", "This device was revoked. Ask the fleet's operator.")
     elif (
@@ -91,9 +96,10 @@ def admit(db: sa.Connection, hello: Hello, key: bytes, process: str, now: float)
         raise RefusedError("cloned", "Another device has used this credential since.")
     else:
         family = known.family
-        db.execute(CHANGE, online | {"device": device})
+        db.execute(CHANGE, online | {"device": device, "name": hello.name or known.name})
     has_gap = not entries.knows(db, hello.receipt)
-    return Admission(Sender(device, family), _voucher(key, device, family), has_gap, bool(parent))
+    voucher = _voucher(key, device, family)
+    return Admission(Sender(device, family), voucher, has_gap, bool(parent), fleet_id(key))
 
 
 def _right_to_join(

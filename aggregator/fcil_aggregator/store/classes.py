@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet
-from fcil_aggregator.store.schema import class_names, classes, ledger, merge_suggestions
+from fcil_aggregator.store.schema import class_names, classes, ledger, merge_suggestions, merges
 from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name, name_key
 
@@ -84,7 +84,7 @@ def add_missing(
     for name in missing:
         if left > 0 and (key := name_key(name)) not in known:
             class_id = _insert(db, classes, name=clean_name(name), founder=family, first_task=task)
-            known[key] = Name(_insert(db, class_names, key=key, class_id=class_id), class_id)
+            known[key] = Name(_add_name(db, key, class_id), class_id)
             left -= 1
 
 
@@ -100,6 +100,10 @@ def room_left(db: sa.Connection, family: str, room: Room) -> tuple[int, str]:
         limit, setting = f"The fleet is limited to {room.max_classes} classes", "max_classes"
     reason = f"{limit}. Its operator can remove some, or raise `{setting}`."
     return min(share, spare) - founded, reason
+
+
+def _add_name(db: sa.Connection, key: str, class_id: int) -> int:
+    return _insert(db, class_names, key=key, class_id=class_id, origin=class_id)
 
 
 def _insert(db: sa.Connection, table: sa.Table, **values: object) -> int:
@@ -129,22 +133,18 @@ def delete_empty(db: sa.Connection, ids: Collection[int]) -> None:
     if empty:
         db.execute(sa.delete(classes).where(classes.c.id.in_(empty)))
         db.execute(sa.delete(class_names).where(class_names.c.class_id.in_(empty)))
+        db.execute(sa.delete(merges).where(merges.c.id.not_in(sa.select(class_names.c.origin))))
         fleet.update(db, edition=fleet.new_stamp())  # There is room for another.
 
 
 def rename(db: sa.Connection, class_id: int, name: str) -> None:
     known = look_up(db, [name]).get(key := name_key(name))
     if known is None:
-        db.execute(sa.insert(class_names).values(key=key, class_id=class_id))
+        _add_name(db, key, class_id)
     elif known.class_id != class_id:
         raise InputError(f"{name!r} is a name of another class. To join them, use `class merge`.")
     db.execute(sa.update(classes).where(classes.c.id == class_id).values(name=clean_name(name)))
     fleet.update(db, edition=fleet.new_stamp())
-
-
-def move_names(db: sa.Connection, source: int, target: int) -> None:
-    moved = class_names.c.class_id == source
-    db.execute(sa.update(class_names).where(moved).values(class_id=target))
 
 
 def aliases(db: sa.Connection) -> dict[str, str]:
@@ -164,8 +164,8 @@ def suggested_merges(db: sa.Connection) -> dict[int, int]:
     return dict(db.execute(sa.select(merge_suggestions)).all())
 
 
-def suggest_merges(db: sa.Connection, merges: Mapping[int, int]) -> None:
+def suggest_merges(db: sa.Connection, pairs: Mapping[int, int]) -> None:
     db.execute(sa.delete(merge_suggestions))
-    if merges:
-        values = [{"source": source, "target": target} for source, target in merges.items()]
+    if pairs:
+        values = [{"source": source, "target": target} for source, target in pairs.items()]
         db.execute(sa.insert(merge_suggestions), values)

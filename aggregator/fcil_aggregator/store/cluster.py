@@ -4,6 +4,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet, presence
+from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import devices, mail, nodes
 from fcil_proto.meter import Traffic
 
@@ -42,7 +43,9 @@ def reports(db: sa.Connection, now: float | None) -> list[Report]:
     query = sa.select(nodes.c.report).order_by(nodes.c.seen.desc())
     if now is not None:
         query = query.where(nodes.c.seen > now - SILENT_SECONDS)
-    return [msgspec.msgpack.decode(data, type=Report) for data in db.scalars(query)]
+    found = db.scalars(query).all()
+    with decoding("report"):
+        return [msgspec.msgpack.decode(data, type=Report) for data in found]
 
 
 def retire(db: sa.Connection, process: str) -> None:

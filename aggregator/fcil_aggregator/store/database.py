@@ -9,7 +9,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from fcil_aggregator.store import schema
-from fcil_proto.errors import FcilError, StateError
+from fcil_proto.errors import StateError
 
 _BUMP = sa.update(schema.fleet).values(revision=schema.fleet.c.revision + 1)
 # Set in each transaction, since a pooler hands connections round. A process that hangs must not
@@ -21,15 +21,7 @@ _POSTGRES_SETTINGS = sa.text(
     "replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
 )
 _SCHEMA_LOCK = 0x6663696C
-_DAMAGE = (
-    LookupError,
-    TypeError,
-    ValueError,
-    sa.exc.InvalidRequestError,
-    sa.exc.StatementError,
-    zipfile.BadZipFile,
-)
-"""SQLite has no checksums, so a changed byte shows only as a value that makes no sense."""
+_UNDECODABLE = AttributeError, LookupError, TypeError, ValueError, EOFError, zipfile.BadZipFile
 _SQLITE_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -116,16 +108,24 @@ def stored_format(db: sa.Connection) -> int | None:
 def _reported() -> Iterator[None]:
     try:
         yield
-    except FcilError:
-        raise
     except sa.exc.DBAPIError as error:
         if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in _SQLITE_DAMAGE:
             raise damaged(error.orig) from error
         raise StateError(
             f"The store failed: {str(error.orig).strip()}. Check the disk or the database."
         ) from error
-    except _DAMAGE as error:
-        raise damaged(f"{type(error).__name__}: {str(error)[:200]}") from error
+
+
+@contextlib.contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Around the decoding of a stored value, and nothing else: any other failure is a bug.
+
+    SQLite has no checksums, so a changed byte shows only as a value that makes no sense.
+    """
+    try:
+        yield
+    except _UNDECODABLE as error:
+        raise damaged(f"a stored {what} cannot be read ({str(error)[:200]})") from error
 
 
 def damaged(cause: object) -> StateError:

@@ -1,20 +1,25 @@
-"""Changing groups that are in the ledger. Counts, sums and residuals follow in the same step."""
+"""Adding and changing the ledger's groups. Counts, sums and residuals follow in the same step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from fcil_aggregator.store import classes, fleet, groups, heads, sums
+from fcil_aggregator.store import classes, fleet, groups, heads, schema, sums
 from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, Group, State
-from fcil_aggregator.store.schema import claims, entries, ledger, usage
-from fcil_proto.errors import InputError
+from fcil_aggregator.store.schema import claims, entries, ledger, means, usage
 
 _BATCH = 512
 _THIS = ledger.c.seq == sa.bindparam("row")
 _UPDATE, _DELETE = sa.update(ledger).where(_THIS), sa.delete(ledger).where(_THIS)
+_DELETE_MEANS = sa.delete(means).where(means.c.seq == sa.bindparam("row"))
+_ADD, _ADD_MEANS = sa.insert(ledger), sa.insert(means)
+_COLUMNS = Group._fields[:-1]
+_LAST_SEQS = sa.select(
+    sa.select(sa.func.max(ledger.c.seq)).scalar_subquery(), schema.fleet.c.summed
+)
 
 
 class Edit(NamedTuple):
@@ -34,6 +39,27 @@ class Selection(NamedTuple):
     def conditions(self) -> list[sa.ColumnElement[bool]]:
         given = self._asdict().items()
         return [ledger.c[name] == value for name, value in given if value is not None]
+
+
+def add(db: sa.Connection, new: Sequence[Group]) -> None:
+    if not new:
+        return
+    # A number that the running sums have passed is never used again, even if its row is gone.
+    last = max(seq or 0 for seq in db.execute(_LAST_SEQS).one())
+    numbered = [group._replace(seq=seq) for seq, group in enumerate(new, last + 1)]
+    db.execute(_ADD, [dict(zip(_COLUMNS, group, strict=False)) for group in numbered])
+    _add_means(db, numbered)
+    classes.count(db, counts_by_class(group for group in new if group.counts))
+
+
+def _add_means(db: sa.Connection, some: Iterable[Group]) -> None:
+    rows = [
+        {"seq": group.seq, "space": space, "is_first": space == group.space, "mean": mean}
+        for group in some
+        for space, mean in group.means.items()
+    ]
+    if rows:
+        db.execute(_ADD_MEANS, rows)
 
 
 def apply(db: sa.Connection, edits: Iterable[Edit]) -> None:
@@ -67,11 +93,14 @@ def _leaves_its_class(edit: Edit) -> bool:
 def _write(db: sa.Connection, batch: list[Edit]) -> None:
     if deleted := [{"row": old.seq} for old, new in batch if new is None]:
         db.execute(_DELETE, deleted)
+    other_means = [(old, new) for old, new in batch if new is None or new.means != old.means]
+    if other_means:
+        db.execute(_DELETE_MEANS, [{"row": old.seq} for old, _ in other_means])
+        _add_means(db, (new for _, new in other_means if new))
     by_columns: dict[tuple[str, ...], list[dict[str, object]]] = defaultdict(list)
     for old, new in batch:
-        if new is not None and new != old:
-            fields = zip(Group._fields, old, new, strict=True)
-            changed = {name: value for name, before, value in fields if value != before}
+        fields = zip(_COLUMNS, old, new or old, strict=False)
+        if changed := {name: value for name, before, value in fields if value != before}:
             by_columns[tuple(changed)].append(changed | {"row": old.seq})
     for rows in by_columns.values():
         db.execute(_UPDATE, rows)
@@ -125,29 +154,11 @@ def accept(db: sa.Connection, selection: Selection) -> None:
     apply(db, each(db, accepted, *ACCEPTABLE, *selection.conditions()))
 
 
-def merge_classes(db: sa.Connection, source: int, target: int) -> None:
-    """Groups that were set aside for looking like the other class are in use again."""
-    if source == target:
-        raise InputError("Those two names are one class already.")
-    both = (source, target)
-
-    def merged(group: Group) -> Group:
-        if group.state in groups.SET_ASIDE and group.looks_like in both:
-            group = with_state(group, State.KEPT)
-        return group._replace(class_id=target)
-
-    classes.move_names(db, source, target)
-    apply(db, each(db, merged, ledger.c.class_id == source))
-    apply(db, each(db, merged, ledger.c.class_id == target, IS_LEFT_OUT))
-
-
 def remove_class(db: sa.Connection, class_id: int) -> None:
     """Its means are deleted. Each group's row stays, so that a replay does not bring it back."""
 
     def removed(group: Group) -> Group:
-        return with_state(group, State.REMOVED)._replace(
-            class_id=NO_CLASS, guesses=None, paired_space="", paired_dim=0, mean=b"", paired=b""
-        )
+        return with_state(group, State.REMOVED)._replace(class_id=NO_CLASS, guesses=None, means={})
 
     apply(db, each(db, removed, ledger.c.class_id == class_id))
 

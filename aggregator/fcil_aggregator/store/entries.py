@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store.batching import Batched, rows_with
+from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import claims, entries, fleet, usage
 from fcil_proto.errors import RefusedError
 
@@ -137,7 +138,8 @@ def find_all(db: sa.Connection, ids: Sequence[bytes]) -> dict[bytes, Stored]:
 
 
 def _unpack_no_room(packed: bytes | None) -> tuple[int, ...]:
-    return msgspec.msgpack.decode(packed, type=tuple[int, ...]) if packed else ()
+    with decoding("entry"):
+        return msgspec.msgpack.decode(packed, type=tuple[int, ...]) if packed else ()
 
 
 def tasks_of(db: sa.Connection, ids: Collection[bytes]) -> dict[bytes, int]:
@@ -195,16 +197,6 @@ def add_all(db: sa.Connection, new: Sequence[NewEntry]) -> dict[bytes, Stored]:
         entry_id: Stored(task, _unpack_no_room(no_room), _receipt(seq, nonce))
         for entry_id, task, no_room, seq, nonce in db.execute(_FIND, {"ids": [e.id for e in new]})
     }
-
-
-def reserve(
-    db: sa.Connection, family: str, entry_id: bytes, wanted: Collection[bytes]
-) -> list[bytes]:
-    """Give claims to an entry, all or none. Returns those that another entry has."""
-    held = Claims(db, ((family, claim) for claim in wanted))
-    taken = held.reserve(family, entry_id, wanted)
-    held.save()
-    return taken
 
 
 def count(db: sa.Connection, task: int) -> int:

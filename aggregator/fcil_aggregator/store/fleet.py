@@ -9,6 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import schema
+from fcil_aggregator.store.database import decoding
 from fcil_proto.errors import ExtractorError
 from fcil_proto.extractor import read_info
 from fcil_proto.limits import FEATURES, MESSAGE_BYTES
@@ -124,7 +125,9 @@ class _Changes(TypedDict, total=False):
 
 def read(db: sa.Connection) -> FleetRow:
     result = db.execute(_SELECT)
-    return msgspec.convert(dict(zip(map(str, result.keys()), result.one(), strict=True)), FleetRow)
+    with decoding("fleet"):
+        (row,) = result
+        return msgspec.convert(dict(zip(map(str, result.keys()), row, strict=True)), FleetRow)
 
 
 def update(db: sa.Connection, **values: Unpack[_Changes]) -> None:

@@ -2,13 +2,15 @@
 
 import enum
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from fcil_aggregator.store.schema import ledger
+from fcil_aggregator.store.database import damaged, decoding
+from fcil_aggregator.store.schema import ledger, means
 from fcil_proto.arrays import Floats, dequantise
 from fcil_proto.stored.records import StoredArray
 
@@ -17,7 +19,14 @@ NO_CLASS = 0
 BATCHES = "batch"
 """The family of the groups that are batches of masked pieces."""
 _FLOATS, _CODES = b"f", b"q"
+_RANGE_BYTES = 8
 _CHUNK = 500
+_MEANS = sa.select(means.c.seq, means.c.space, means.c.mean).where(
+    means.c.seq.in_(sa.bindparam("seqs", expanding=True))
+)
+
+Spaces = tuple[tuple[str, int], ...]
+"""Some spaces, each with its number of features."""
 
 
 class State(enum.StrEnum):
@@ -37,29 +46,42 @@ IS_LEFT_OUT = ledger.c.state != sa.literal_column("'kept'")
 
 
 class Group(NamedTuple):
-    seq: int
+    """A row of the ledger, and its means."""
+
     family: str
     """Its device and that one's clones, any of which may amend it by `id`."""
     id: bytes
     device: str
     task: int
-    class_id: int
-    state: str
-    accepted: bool
+    label: str = ""
+    """The key of the name that its device last gave it, which no merge changes."""
+    class_id: int = NO_CLASS
+    state: str = State.KEPT
+    accepted: bool = False
     """The operator has vouched for it, so the aggregator never sets it aside."""
-    looks_like: int
-    revision: int
-    rank: int
+    looks_like: int = NO_CLASS
+    revision: int = 0
+    rank: int = 0
     """A class's sample is its groups of lowest rank."""
-    views: int
-    images: int
-    guesses: bytes | None
-    space: str
-    paired_space: str
-    paired_dim: int
-    mean: bytes
-    paired: bytes
-    """Its mean under a second extractor, or empty."""
+    views: int = 0
+    images: int = 0
+    guesses: bytes | None = None
+    space: str = ""
+    """The one that it was made in."""
+    seq: int = 0
+    means: Mapping[str, bytes] = MappingProxyType({})
+    """By space, as `pack_means` gives them."""
+
+    @property
+    def mean(self) -> bytes:
+        """In the space that it was made in. It is empty once the group is removed."""
+        return self.means.get(self.space, b"")
+
+    @property
+    def spaces(self) -> Spaces:
+        """Those of its means, with its own first."""
+        others = sorted(self.means.keys() - {self.space})
+        return tuple((space, _dim_of(self.means[space])) for space in (self.space, *others))
 
     @property
     def counts(self) -> bool:
@@ -83,19 +105,35 @@ def pack_means(array: StoredArray) -> list[bytes]:
     ]
 
 
+def _dim_of(packed: bytes) -> int:
+    values = len(packed) - len(_CODES)
+    return values - _RANGE_BYTES if packed.startswith(_CODES) else values // 4
+
+
 def unpack_means(packed: Sequence[bytes]) -> Floats:
     """Means of one length -> [G, D]."""
-    is_codes = np.array([item.startswith(_CODES) for item in packed])
-    if is_codes.any() and not is_codes.all():
-        return np.vstack([unpack_means([item]) for item in packed])
-    rows = np.frombuffer(b"".join(packed), np.uint8).reshape(len(packed), -1)[:, 1:]
-    if is_codes.all():
-        return dequantise(rows[:, 8:], rows[:, :8].copy().view("<f4"))
-    return rows.copy().view("<f4")
+    with decoding("mean"):
+        is_codes = np.array([item.startswith(_CODES) for item in packed])
+        if is_codes.any() and not is_codes.all():
+            return np.vstack([unpack_means([item]) for item in packed])
+        rows = np.frombuffer(b"".join(packed), np.uint8).reshape(len(packed), -1)[:, 1:]
+        if is_codes.all():
+            return dequantise(rows[:, _RANGE_BYTES:], rows[:, :_RANGE_BYTES].copy().view("<f4"))
+        return rows.copy().view("<f4")
 
 
 def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Group]:
-    return list(map(Group._make, db.execute(query, parameters)))
+    """`query` selects whole rows of the ledger."""
+    rows = db.execute(query, parameters).all()
+    found: dict[int, dict[str, bytes]] = {row[-1]: {} for row in rows}
+    seqs = list(found)
+    for start in range(0, len(seqs), _CHUNK):
+        for seq, space, mean in db.execute(_MEANS, {"seqs": seqs[start : start + _CHUNK]}).all():
+            found[seq][space] = mean
+    some = [Group._make((*row, found[row[-1]])) for row in rows]
+    if not all(group.mean or group.state == State.REMOVED for group in some):
+        raise damaged("a group has no mean")
+    return some
 
 
 def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[Group]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fcil_aggregator.store import classes, fleet
+from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import heads
 from fcil_learning.methods.base import Residual
 from fcil_proto.head import Head
@@ -92,7 +93,8 @@ def follow_classes(db: sa.Connection, now: float) -> None:
 def newest_residual(db: sa.Connection, space: str) -> Residual | None:
     query = sa.select(heads.c.residual).where(heads.c.residual.is_not(None), heads.c.space == space)
     data = db.scalar(query.order_by(heads.c.version.desc()).limit(1))
-    return None if data is None else dict(np.load(io.BytesIO(data), allow_pickle=False))
+    with decoding("residual"):
+        return None if data is None else dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
 def _pack(residual: Residual) -> bytes:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sa
 
+from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import maps
 from fcil_learning.feature_map import FeatureMap
 from fcil_proto.arrays import Array, Floats
@@ -64,5 +65,6 @@ def route(db: sa.Connection, source: str, target: str) -> Route:
 
 def _load(db: sa.Connection, source: str, target: str) -> Route:
     row = db.execute(sa.select(maps).where(maps.c.source == source, maps.c.target == target)).one()
-    stored = msgspec.msgpack.decode(row.data, type=_StoredMap)
-    return Route(stored.matrix.values(), stored.offset.values(), row.uncertainty)
+    with decoding("map"):
+        stored = msgspec.msgpack.decode(row.data, type=_StoredMap)
+        return Route(stored.matrix.values(), stored.offset.values(), row.uncertainty)

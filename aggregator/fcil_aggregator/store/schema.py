@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-FORMAT = 3
+FORMAT = 4
 metadata = sa.MetaData()
 
 
@@ -18,6 +18,11 @@ def _serial(name: str) -> sa.Column[int]:
 
 def _long_serial(name: str) -> sa.Column[int]:
     return sa.Column(name, sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True)
+
+
+def _group_seq() -> sa.Column[int]:
+    kind = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+    return sa.Column("seq", kind, primary_key=True, autoincrement=False)
 
 
 def _partial_index(name: str, condition: str, *columns: str) -> sa.Index:
@@ -160,7 +165,20 @@ class_names = sa.Table(
     _serial("id"),
     _column("key", sa.Text, unique=True),
     _column("class_id", sa.Integer, index=True),
+    # The class that it named before any merge.
+    _column("origin", sa.Integer),
     sqlite_autoincrement=True,
+)
+
+# Each class that was merged into `target`, as `classes` had it.
+merges = sa.Table(
+    "merges",
+    metadata,
+    _column("id", sa.Integer, primary_key=True, autoincrement=False),
+    _column("name", sa.Text),
+    _column("founder", sa.Text),
+    _column("first_task", sa.Integer),
+    _column("target", sa.Integer),
 )
 
 # Two classes that seem to be one thing.
@@ -198,11 +216,11 @@ claims = sa.Table(
 ledger = sa.Table(
     "ledger",
     metadata,
-    _long_serial("seq"),
     _column("family", sa.Text),
     _column("id", sa.LargeBinary),
     _column("device", sa.Text),
     _column("task", sa.Integer),
+    _column("label", sa.Text),
     _column("class_id", sa.Integer),
     _column("state", sa.Text),
     _column("accepted", sa.Boolean),
@@ -213,18 +231,25 @@ ledger = sa.Table(
     _column("images", sa.Integer),
     sa.Column("guesses", sa.LargeBinary),
     _column("space", sa.Text),
-    _column("paired_space", sa.Text),
-    _column("paired_dim", sa.Integer),
-    _column("mean", sa.LargeBinary),
-    _column("paired", sa.LargeBinary),
+    _group_seq(),
     sa.Index("ledger_by_id", "family", "id"),
     sa.Index("ledger_by_rank", "class_id", "state", "rank"),
     sa.Index("ledger_by_device", "class_id", "device", "rank"),
     sa.Index("ledger_by_age", "class_id", "seq"),
     _partial_index("ledger_left_out", "state <> 'kept'", "state", "family"),
-    _partial_index("ledger_paired", "paired_dim > 0", "paired_space", "rank"),
     _partial_index("ledger_scored", "guesses IS NOT NULL", "seq"),
-    sqlite_autoincrement=True,
+)
+
+# A group's mean in each space, as `groups.pack_means` gives it.
+means = sa.Table(
+    "means",
+    metadata,
+    _group_seq(),
+    _column("space", sa.Text, primary_key=True),
+    # Whether the group was made in this space.
+    _column("is_first", sa.Boolean),
+    _column("mean", sa.LargeBinary),
+    _partial_index("means_paired", "NOT is_first", "space"),
 )
 
 # In a masked fleet, what devices send. `pooling.pieces.Piece` describes the columns. The last
@@ -260,9 +285,8 @@ sums = sa.Table(
     "sums",
     metadata,
     _column("class_id", sa.Integer, primary_key=True, autoincrement=False),
-    _column("space", sa.Text, primary_key=True),
-    _column("paired_space", sa.Text, primary_key=True),
-    _column("paired_dim", sa.Integer, primary_key=True, autoincrement=False),
+    # `groups.Group.spaces`, as JSON. `total` has their sums end to end.
+    _column("spaces", sa.Text, primary_key=True),
     _column("views", sa.BigInteger),
     _column("total", sa.LargeBinary),
 )

@@ -6,6 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet
+from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.groups import NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
 from fcil_learning.quality import Scored
@@ -30,7 +31,9 @@ def newest(db: sa.Connection) -> list[tuple[str, Scored]]:
         if state != State.KEPT or class_id == NO_CLASS or task <= registry[class_id].first_task:
             continue
         guesses: Counter[str] = Counter()
-        for name_id, count in _decode(data):
+        with decoding("score"):
+            pairs = _decode(data)
+        for name_id, count in pairs:
             if name_id in class_of:
                 guesses[registry[class_of[name_id]].name] += count
         if guesses:

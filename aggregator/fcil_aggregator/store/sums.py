@@ -1,16 +1,19 @@
 """Each class's running sums. They are whole numbers, so taking a group out leaves no trace."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups
-from fcil_aggregator.store.groups import Group
+from fcil_aggregator.store.database import decoding
+from fcil_aggregator.store.groups import Group, Spaces
 from fcil_aggregator.store.schema import ledger, sums
-from fcil_proto.arrays import Floats
+from fcil_proto.arrays import Floats, Ints
 
 _UNIT = 2.0**24
 _CATCH_UP_GROUPS = 512
@@ -20,21 +23,18 @@ class Kind(NamedTuple):
     """Groups of one kind can be added up."""
 
     class_id: int
-    space: str
-    paired_space: str
-    paired_dim: int
+    spaces: Spaces
 
     @classmethod
     def of(cls, group: Group) -> "Kind":
-        return cls(group.class_id, group.space, group.paired_space, group.paired_dim)
+        return cls(group.class_id, group.spaces)
 
 
 class Total(NamedTuple):
-    """The mean [D] of all the groups of a kind, their paired mean [paired_dim], and their views."""
+    """The mean of all the groups of a kind, in each of their spaces, and their views."""
 
-    kind: Kind
-    mean: Floats
-    paired: Floats
+    spaces: Spaces
+    means: dict[str, Floats]
     views: int
 
 
@@ -47,26 +47,34 @@ def add(db: sa.Connection, added: Iterable[Group], taken: Iterable[Group] = ()) 
     if not by_kind:
         return
     touched = sums.c.class_id.in_({kind.class_id for kind in by_kind})
-    totals = {
-        Kind(*row[:4]): (row.views, np.frombuffer(row.total, "<i8"))
-        for row in db.execute(sa.select(sums).where(touched))
-    }
+    totals = _read(db, touched)
     for kind, members in by_kind.items():
         weights = np.array([weight for _, weight in members])
-        means = groups.unpack_means([group.mean for group, _ in members])
-        if kind.paired_dim:
-            means = np.hstack([means, groups.unpack_means([g.paired for g, _ in members])])
+        packed = ([group.means[space] for group, _ in members] for space, _ in kind.spaces)
+        means = np.hstack([groups.unpack_means(own) for own in packed])
         views, total = totals.get(kind, (0, np.zeros(means.shape[1], np.int64)))
         fixed = np.rint(means * _UNIT).astype(np.int64)
         totals[kind] = views + int(weights.sum()), total + np.einsum("g,gd->d", weights, fixed)
     db.execute(sa.delete(sums).where(touched))
     rows = [
-        kind._asdict() | {"views": views, "total": total.astype("<i8").tobytes()}
+        {"class_id": kind.class_id, "spaces": json.dumps(kind.spaces)}
+        | {"views": views, "total": total.astype("<i8").tobytes()}
         for kind, (views, total) in totals.items()
         if views
     ]
     if rows:
         db.execute(sa.insert(sums), rows)
+
+
+def _read(db: sa.Connection, condition: sa.ColumnElement[bool]) -> dict[Kind, tuple[int, Ints]]:
+    """The views and the sum of each kind."""
+    found = {}
+    for row in db.execute(sa.select(sums).where(condition)):
+        with decoding("sum"):
+            spaces = msgspec.json.decode(row.spaces, type=Spaces)
+            total = np.frombuffer(row.total, "<i8").reshape(sum(dim for _, dim in spaces))
+        found[Kind(row.class_id, spaces)] = row.views, total
+    return found
 
 
 def catch_up(db: sa.Connection, before: int) -> bool:
@@ -82,12 +90,12 @@ def catch_up(db: sa.Connection, before: int) -> bool:
 
 
 def totals(db: sa.Connection, class_id: int) -> list[Total]:
-    query = sa.select(sums).where(sums.c.class_id == class_id).order_by(*sums.primary_key)
     found = []
-    for row in db.execute(query):
-        both = (np.frombuffer(row.total, "<i8") / (_UNIT * row.views)).astype(np.float32)
-        mean, paired = np.split(both, [len(both) - row.paired_dim])
-        found.append(Total(Kind(*row[:4]), mean, paired, row.views))
+    for (_, spaces), (views, total) in sorted(_read(db, sums.c.class_id == class_id).items()):
+        joined = (total / (_UNIT * views)).astype(np.float32)
+        names, dims = zip(*spaces, strict=True)
+        means = np.split(joined, np.cumsum(dims[:-1], dtype=int))
+        found.append(Total(spaces, dict(zip(names, means, strict=True)), views))
     return found
 
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups
 from fcil_aggregator.store.groups import NO_CLASS, State
-from fcil_aggregator.store.schema import ledger
+from fcil_aggregator.store.schema import ledger, means
 from fcil_learning import defence, feature_map
 from fcil_learning.feature_map import FeatureMap
 from fcil_proto.arrays import Floats, Ints
@@ -39,22 +39,23 @@ def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
     dims = {file.space: file.dim for file in fleet.extractors(db).values()}
     names = {row.id: row.name for row in classes.rows(db).values()}
     usable = sa.select(ledger).where(
-        ledger.c.paired_dim > sa.literal_column("0"),
+        ledger.c.seq == means.c.seq,
+        sa.text("NOT is_first"),  # As the partial index has it.
         ledger.c.state == State.KEPT,
         ledger.c.class_id != NO_CLASS,
         ledger.c.seq <= fleet.read(db).summed,
     )
     found: list[groups.Group] = []
     for first, second in (source, target), (target, source):
-        spaces = ledger.c.space == first, ledger.c.paired_space == second
-        query = usable.where(*spaces, ledger.c.paired_dim == dims[second])
-        found += groups.fetch(db, query.order_by(ledger.c.rank).limit(_MOST_GROUPS))
+        query = usable.where(ledger.c.space == first, means.c.space == second)
+        some = groups.fetch(db, query.order_by(ledger.c.rank).limit(_MOST_GROUPS))
+        found += (group for group in some if (second, dims[second]) in group.spaces)
     found = sorted(found, key=lambda group: (group.rank, group.mean))[:_MOST_GROUPS]
     if not found:
         return None
     return Pairs(
-        groups.unpack_means([g.mean if g.space == source else g.paired for g in found]),
-        groups.unpack_means([g.paired if g.space == source else g.mean for g in found]),
+        groups.unpack_means([group.means[source] for group in found]),
+        groups.unpack_means([group.means[target] for group in found]),
         np.array([group.views for group in found], np.float32),
         np.unique([names[group.class_id] for group in found], return_inverse=True)[1],
         np.array([group.device for group in found]),

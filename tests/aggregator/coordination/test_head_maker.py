@@ -100,4 +100,4 @@ def test_a_task_reads_no_more_of_a_long_history(tmp_path, monkeypatch):
         assert head.views[0] == pytest.approx(5 * (48 * 250 + 4), rel=0.01)
         with fleet.database.snapshot() as db:
             (total,) = sums.totals(db, head.classes[0].id)
-    assert np.allclose(head.prototypes[0], total.mean, atol=1e-3)
+    assert np.allclose(head.prototypes[0], total.means[fleet.space], atol=1e-3)

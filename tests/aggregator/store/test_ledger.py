@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fcil_aggregator.store import entries, ledger
+from fcil_aggregator.store import entries, intake
 from fcil_proto import messages as m
 from fcil_proto.errors import RefusedError
 from raw_device import amendment, contribution, made_up_groups
@@ -74,7 +74,7 @@ def test_a_receipt_that_the_ledger_lacks_is_a_gap(stored):
         stored.send("a", offer(stored, "cat", receipt=receipt[:-1] + bytes([receipt[-1] ^ 1])))
     assert (refusal.value.code, samples(stored)) == ("gap", {"cat": 20})
     with stored.database.snapshot() as db:
-        missing = ledger.check(db, m.Check((known.id, bytes(16))))
+        missing = intake.check(db, m.Check((known.id, bytes(16))))
         assert missing.ids == (bytes(16),)
         assert entries.knows(db, missing.receipt)
 

@@ -2,6 +2,7 @@
 
 import io
 import secrets
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 import sqlalchemy as sa
 from alembic import op
 
-from fcil_aggregator.store.groups import pack_means, rank_of
 from fcil_proto.stored import format_1
 from fcil_proto.stored.records import load_head
 
@@ -201,8 +201,8 @@ def _migrate_groups(db: sa.Connection, families: dict[str, str]) -> None:
 
 def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
     old = msgspec.msgpack.decode(row.data, type=format_1.Groups)
-    means = pack_means(old.means.stored())
-    pairs = pack_means(old.paired.stored()) if old.paired else [b""] * len(means)
+    means = _packed(old.means)
+    pairs = _packed(old.paired) if old.paired else [b""] * len(means)
     for group_id, images, mean, paired in zip(old.ids(), old.counts, means, pairs, strict=True):
         yield {
             "family": family,
@@ -214,7 +214,7 @@ def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
             "accepted": False,
             "looks_like": 0,
             "revision": 0,
-            "rank": rank_of(mean),
+            "rank": zlib.crc32(mean) >> 1,
             "views": images,
             "images": images,
             "space": row.space,
@@ -223,6 +223,16 @@ def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
             "mean": mean,
             "paired": paired,
         }
+
+
+def _packed(means: format_1.Array) -> list[bytes]:
+    """Each row as format 2 stores it: "f" and float32, or "q", its range and its codes."""
+    stored, rows = means.stored(), means.shape[0]
+    letter, width = b"f" if stored.bits == 32 else b"q", len(stored.data) // rows
+    return [
+        letter + stored.ranges[8 * row : 8 * (row + 1)] + stored.data[width * row :][:width]
+        for row in range(rows)
+    ]
 
 
 def _migrate_fleet_and_heads(db: sa.Connection) -> None:
