@@ -46,8 +46,7 @@ class Target:
         self._device, self.names, self.space = device, names, space
         self._plan = Plan("fclpf-warm", "sqrt-l2", 100, 8, True, 10, spaces=(space,))
         head = self.head(np.zeros((len(names), device.extractor().info.dim)), np.zeros(len(names)))
-        with device._store.transaction() as db:
-            found = device._rounds._groups_in(db, head)
+        found = device._rounds._groups_in(head)
         self._features = np.vstack(list(rounds._SharedViews(device._store, head, found)))
         self._places = {row.tobytes(): place for place, row in enumerate(self._features)}
         sizes = np.array([len(group.views) for group in found])

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fcil_proto.sockets.link import Link
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -22,8 +24,14 @@ pytest_plugins = ["pytester"]
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=12, help="faults in the seeded fault test")
+    parser.addoption("--sequences", type=int, default=3, help="seeds of the two sequence tests")
     parser.addoption("--ray-runs", type=int, default=1, help="Ray runs to compare with a local one")
     parser.addoption("--reconnects", type=int, default=300, help="reconnects in the leak test")
+
+
+def pytest_generate_tests(metafunc):
+    if "sequence" in metafunc.fixturenames:
+        metafunc.parametrize("sequence", range(metafunc.config.getoption("--sequences")))
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +51,20 @@ def no_swallowed_errors(caplog, request):
         and (record.levelno >= logging.ERROR or record.exc_info)
     ]
     assert not errors or request.node.get_closest_marker("logs_errors")
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Every message that a device sends."""
+    messages, send = [], Link.send
+
+    async def record(self, message):
+        if self.socket.on_device:
+            messages.append(message)
+        await send(self, message)
+
+    monkeypatch.setattr(Link, "send", record)
+    return messages
 
 
 @pytest.fixture

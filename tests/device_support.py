@@ -2,6 +2,8 @@
 
 import contextlib
 import sqlite3
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -41,12 +43,13 @@ def of_kind(messages, kind):
 @contextlib.contextmanager
 def losing_what_follows(fleet):
     """After the block, the aggregator is restored from a backup that was made before it."""
-    file = fleet.folder / "backup"
+    folder = Path(tempfile.mkdtemp(dir=fleet.folder))
+    file = folder / "backup"
     backup.back_up(fleet.state, file)
     yield
     fleet.stop_aggregator()
-    backup.restore(file, fleet.folder / "restored")
-    copy_database(fleet.folder / "restored", fleet.state)
+    backup.restore(file, folder / "restored")
+    copy_database(folder / "restored", fleet.state)
     fleet.restart_aggregator()
 
 

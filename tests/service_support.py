@@ -93,7 +93,7 @@ def served(device, state, **settings):
         stack = contextlib.AsyncExitStack()
         service = loop.run(stack.enter_async_context(serving(device, state, Settings(**settings))))
         try:
-            yield Client(service.url, service.token, service.certificate)
+            yield Client(service.url, service.access.token, service.certificate)
         finally:
             loop.run(stack.aclose())
 

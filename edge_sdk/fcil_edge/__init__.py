@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fcil_edge.predictor import Predictor
     from fcil_edge.sync.budget import Budget
     from fcil_edge.teaching.results import (
+        Addition,
         Changed,
         ChangeError,
         Doubt,
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
         LearnError,
         LeftOut,
         Progress,
+        SharingSet,
         Synced,
+        Withdrawal,
     )
     from fcil_learning.classifier import Prediction
 
@@ -36,6 +39,7 @@ from fcil_proto.errors import (
 )
 
 __all__ = [
+    "Addition",
     "AsyncDevice",
     "Budget",
     "BudgetError",
@@ -56,10 +60,12 @@ __all__ = [
     "Predictor",
     "Progress",
     "RefusedError",
+    "SharingSet",
     "StateError",
     "SyncError",
     "SyncTimeoutError",
     "Synced",
+    "Withdrawal",
 ]
 # Loaded at first use, so that `fcil-edge --help` does not wait for numpy.
 _MODULES = {
@@ -70,7 +76,10 @@ _MODULES = {
     "Prediction": "fcil_learning.classifier",
     "Predictor": "fcil_edge.predictor",
 } | dict.fromkeys(
-    ["ChangeError", "Changed", "Doubt", "LearnError", "Learned", "LeftOut", "Progress", "Synced"],
+    [
+        *("Addition", "ChangeError", "Changed", "Doubt", "LearnError", "Learned"),
+        *("LeftOut", "Progress", "SharingSet", "Synced", "Withdrawal"),
+    ],
     "fcil_edge.teaching.results",
 )
 

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from fcil_edge.device import EXTRACTOR_SECONDS, Device
+from fcil_edge.device import Device
 from fcil_edge.inference.images import ImageSource
 from fcil_edge.sync.events import Goal
 from fcil_edge.sync.threads import in_thread
 from fcil_edge.teaching import arguments
+from fcil_edge.teaching.calls import EXTRACTOR_SECONDS
 from fcil_edge.teaching.results import Synced
 from fcil_learning.classifier import Prediction
 from fcil_proto.errors import ImageError, InputError
@@ -55,6 +56,12 @@ class AsyncDevice:
     unlearn = _threaded(Device.unlearn, teaches=True)
     unlearn_features = _threaded(Device.unlearn_features, teaches=True)
     unlearn_class = _threaded(Device.unlearn_class)
+    add_class = _threaded(Device.add_class)
+    set_sharing = _threaded(Device.set_sharing)
+    rename_class = _threaded(Device.rename_class)
+    additions = _threaded(Device.additions)
+    undo = _threaded(Device.undo)
+    relabel = _threaded(Device.relabel)
     progress = _threaded(Device.progress)
     predict = _threaded(Device.predict)
     predict_features = _threaded(Device.predict_features)

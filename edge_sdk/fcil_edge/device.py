@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.inference.images import ImageSource
 from fcil_edge.inference.providers import Provider
 from fcil_edge.predicting import Predicting
 from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
@@ -20,13 +19,14 @@ from fcil_edge.sync.events import Goal
 from fcil_edge.sync.rounds import NetworkTrainer, Rounds
 from fcil_edge.sync.session import Preferences
 from fcil_edge.sync.stored_member import StoredMember
-from fcil_edge.sync.stored_outbox import StoredOutbox
+from fcil_edge.sync.stored_outbox import SendingChoices, StoredOutbox
 from fcil_edge.sync.worker import Worker
 from fcil_edge.teaching import arguments, progress, vector_space
+from fcil_edge.teaching.calls import EXTRACTOR_SECONDS, Labels, TeachingCalls
 from fcil_edge.teaching.frames import FrameSource
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.results import Changed, Learned, Progress, Synced
-from fcil_edge.teaching.teacher import NO_LABEL, Teacher
+from fcil_edge.teaching.results import Synced
+from fcil_edge.teaching.teacher import Teacher
 from fcil_learning.classifier import Classifier
 from fcil_proto.errors import InputError, SyncError
 from fcil_proto.head import Head
@@ -37,18 +37,13 @@ from fcil_proto.vectors import vector_space_id
 JOIN_VARIABLE = "FCIL_JOIN"
 HELPER_VARIABLE = "FCIL_HELPER"
 FLOOR = 5
-EXTRACTOR_SECONDS = 600
-"""The default wait for the extractor, in a call that needs it."""
 _REPAIR_SECONDS = 10
 """How long a prediction waits for a damaged extractor to be fetched again."""
 _ASKING_SECONDS = 10
 """How long the first plain vectors wait for the fleet to confirm their space and length."""
 
-Images = Iterable[ImageSource] | ImageSource
-Labels = Iterable[str] | str
 
-
-class Device(Predicting):
+class Device(TeachingCalls, Predicting):
     """One member of a fleet, kept in the folder `state`. Any thread may call any method.
 
     Args:
@@ -57,7 +52,7 @@ class Device(Predicting):
         extractor: A file, an `Extractor` or a list of them, to use instead of a download.
         space: For a fleet of plain vectors, the name of their embedding. The folder remembers it.
         address: The aggregator's new HOST:PORT.
-        name: What the operator sees this device as.
+        name: What the operator sees this device as. The folder remembers it.
         threads: For inference.
         provider: "cpu", "openvino" or "cuda".
         floor: The fewest views in a shared group.
@@ -66,7 +61,7 @@ class Device(Predicting):
         epsilon: Share only in a fleet whose ε is at most this. The folder remembers it.
         allow: A method, "masked" or "floor", or a list of them: agree to it, although it reveals
             more than what the device joined under.
-        rounds: False shares group means, but no updates.
+        rounds: False shares group means, but no updates and no scores.
         background: False connects only during `share`, `sync` and a download.
         pace: The fewest seconds between heads that are fetched in the background.
         budget: A limit on bytes. Such a device sits rounds out.
@@ -109,15 +104,15 @@ class Device(Predicting):
         arguments.optional("budget", budget, Budget, "a Budget")
         arguments.optional("on_head", on_head, Callable, "a function")
         arguments.optional("trainer", trainer, NetworkTrainer, "an object with a `train` method")
-        rounds = arguments.flag("rounds", rounds) and budget is None
+        sends_scores = arguments.flag("rounds", rounds)
+        rounds = sends_scores and budget is None
         consent = Consent.of(allow, epsilon, rounds=rounds)
         background = arguments.flag("background", background)
         features = (NETWORK_TRAINING,) if trainer is not None and budget is None else ()
-        wanted = Preferences(arguments.device_name(name), arguments.seconds("pace", pace), features)
-        sources, runtime = (
-            arguments.extractor_sources(extractor),
-            arguments.runtime(threads, provider),
-        )
+        name = arguments.device_name(name)
+        wanted = Preferences(arguments.seconds("pace", pace), features)
+        sources = arguments.extractor_sources(extractor)
+        runtime = arguments.runtime(threads, provider)
         vectors = None if space is None else vector_space_id(space)
         self._store = store = DeviceStore(arguments.path("state", state).absolute())
         try:
@@ -125,16 +120,16 @@ class Device(Predicting):
                 raise InputError("A device for plain vectors has a `space`, and no `extractor`.")
             if vectors:
                 vector_space.use_space(store, vectors)
-            store.save_identity(consent.pinned(greeting.with_code(store.identity, join, address)))
+            identity = greeting.with_code(store.identity, join, address)
+            store.save_identity(consent.pinned(replace(identity, name=name or identity.name)))
             use_helper(store, helper)
             self._extractors = extractors = ExtractorCache(store, *runtime)
             self._classifier = classifier = LiveClassifier(store)
             self._provision(sources)
             self._teacher = Teacher(store, extractors, classifier, self._notify_taught)
             self._rounds = Rounds(store, self._floor, on_heads=rounds, trainer=trainer)
-            outbox = StoredOutbox(
-                store, classifier, self._teacher.released, self._floor, rounds=rounds
-            )
+            choices = SendingChoices(self._floor, rounds, sends_scores)
+            outbox = StoredOutbox(store, classifier, self._teacher.released, choices)
             member = StoredMember(store, extractors, classifier, outbox, self._rounds, consent)
             self._meter = Account(budget, store) if budget else Meter()
             self._worker = Worker(
@@ -154,109 +149,6 @@ class Device(Predicting):
     def _notify_taught(self) -> None:
         self._worker.notify_taught()
 
-    # Teaching
-
-    def learn(
-        self,
-        images: Images,
-        labels: Labels,
-        *,
-        subject: str | None = None,
-        private: bool = False,
-        bgr: bool = False,
-        timeout: float | None = EXTRACTOR_SECONDS,
-    ) -> Learned:
-        """Learn images. They are recognised here at once, and shared in the background.
-
-        Args:
-            images: One image, or any iterable of them, which may be endless.
-            labels: One label for all, or one for each, in order.
-            subject: Says that these images, and all others with it, show one thing: one view.
-            private: Use them on this device only. Nothing of them ever leaves it.
-            bgr: Arrays are in OpenCV's BGR order, not RGB.
-            timeout: For fetching the extractor, if the device has none yet.
-
-        Returns:
-            How many were new, known or similar to others, and which labels are doubted.
-
-        Raises:
-            LearnError: Some were unreadable, or are known as another class. The rest are learned.
-            InputError: An argument cannot be used.
-            StateError: The disk is full. What was learned before is kept.
-        """
-        source = self._teacher.images(self.extractor(timeout), images, labels, bgr)
-        return self._teacher.learn(source, subject, private)
-
-    def learn_features(
-        self,
-        features: Any,
-        labels: Labels,
-        *,
-        paired: Any = None,
-        subject: str | None = None,
-        private: bool = False,
-        timeout: float | None = EXTRACTOR_SECONDS,
-    ) -> Learned:
-        """As `learn`, for rows [N, dim] that the fleet's extractor made, or plain vectors.
-
-        Equal rows are one image. During an upgrade, `paired` has the same images' features from
-        the other extractor.
-        """
-        source = self._rows(features, labels, timeout, paired)
-        return self._teacher.learn(source, subject, private)
-
-    def correct(
-        self,
-        images: Images,
-        label: Labels,
-        *,
-        bgr: bool = False,
-        timeout: float | None = EXTRACTOR_SECONDS,
-    ) -> Changed:
-        """Give learned images another label, whether they are held or were shared.
-
-        A shared group is relabelled if all its images are named, and otherwise is withdrawn whole.
-
-        Args:
-            images: As they were given to `learn`. Those that were never learned are left alone.
-            label: One for all, or one for each.
-            bgr: As in `learn`.
-            timeout: As in `learn`.
-
-        Returns:
-            How many were changed, and how many others left the fleet with them.
-
-        Raises:
-            ChangeError: Some were unreadable, or were shared by a release that did not record
-                groups. The rest are changed.
-        """
-        source = self._teacher.images(self.extractor(timeout), images, label, bgr)
-        return self._teacher.change(source, relabel=True)
-
-    def correct_features(
-        self, features: Any, label: Labels, *, timeout: float | None = EXTRACTOR_SECONDS
-    ) -> Changed:
-        """As `correct`, for rows that were given to `learn_features`."""
-        source = self._rows(features, label, timeout)
-        return self._teacher.change(source, relabel=True)
-
-    def unlearn(
-        self, images: Images, *, bgr: bool = False, timeout: float | None = EXTRACTOR_SECONDS
-    ) -> Changed:
-        """Take images back, here and from the fleet. Any shared group of theirs is withdrawn whole.
-
-        The arguments, the result and the errors are as in `correct`.
-        """
-        source = self._teacher.images(self.extractor(timeout), images, NO_LABEL, bgr)
-        return self._teacher.change(source, relabel=False)
-
-    def unlearn_features(
-        self, features: Any, *, timeout: float | None = EXTRACTOR_SECONDS
-    ) -> Changed:
-        """As `unlearn`, for rows that were given to `learn_features`."""
-        source = self._rows(features, NO_LABEL, timeout)
-        return self._teacher.change(source, relabel=False)
-
     def _rows(
         self, features: Any, labels: Labels, timeout: float | None, paired: Any = None
     ) -> FrameSource:
@@ -269,21 +161,6 @@ class Device(Predicting):
             with contextlib.suppress(SyncError):  # Then the first rows set the length.
                 self._live_worker().wait_for(Goal.EXTRACTOR, wait)
         return self._teacher.vectors(features, labels)
-
-    def unlearn_class(self, name: str) -> Changed:
-        """Take back all that this device taught of a class. It needs none of the images.
-
-        Returns:
-            How many images that was, in `changed`: 0 for a class that was not taught here.
-
-        Raises:
-            InputError: `name` is not a class's name.
-        """
-        return self._teacher.unlearn_class(name)
-
-    def progress(self) -> dict[str, Progress]:
-        """For each class taught here: its views, how many more it needs, and if it is shared."""
-        return progress.progress(self._store, self._floor)
 
     # Syncing
 
@@ -350,7 +227,17 @@ class Device(Predicting):
     @property
     def counts(self) -> Synced:
         """What `sync` returns, as things stand now."""
-        return progress.counts(self._store)
+        return progress.synced(self._store)
+
+    @property
+    def name(self) -> str:
+        """What the operator sees this device as."""
+        return self._store.identity.name
+
+    @property
+    def has_extractor(self) -> bool:
+        """Whether it can take images now, with nothing to fetch first."""
+        return self._extractors.find(self._store.fleet.space) is not None
 
     @property
     def floor(self) -> int:

@@ -1,20 +1,11 @@
 """Views: near-identical frames of a class count as one, in floors, weights and spreads.
 
-What a device stores, for each class and feature space:
-
-- Each view's `View`: a number, and a signature of at most `SIGNATURE_BYTES`. It outlives sharing.
-- For each `subject` that was given, the number of its view. A view may have several subjects.
-- While a view is held or private, up to `KEPT_FRAMES` sums of its frames: see `sum_for`. The
-  view's feature is the mean of all its frames, and a group's mean is the mean of its views'.
-- Once a view is shared, no feature of the frames that were in it. Later ones are not sent. They go
-  into new sums, again chosen by `sum_for`, which only the device's own head reads.
-
-A private frame may match a view that is not private, and must then be kept out of its mean.
+A view is known by its signature: the similarity hashes of its first and latest frames.
 """
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import combinations
 from statistics import median
@@ -34,6 +25,8 @@ from fcil_proto.head import transform
 
 _RECENT_FRAMES = 3
 SIGNATURE_BYTES = (1 + _RECENT_FRAMES) * HASH_BYTES
+SHORT_SIGNATURE_BYTES = 32
+"""What is kept of an unlearned view: it tells a repeat, and little of the feature."""
 COMPARED_VIEWS = 2048
 """A frame is compared with this many of its class's views, the latest, so its cost is bounded."""
 KEPT_FRAMES = 32
@@ -46,6 +39,8 @@ _FIXED_CAMERA = 40
 """A frame this near to a view's recent one joins it, however far the light has drifted by then."""
 _ONE_SCENE = 92
 """Until a class has shown how its images vary, frames this near are taken for one scene."""
+_SHORT_REPEAT = 60
+"""As a short signature estimates it: three deviations above a fixed camera, and below drawings."""
 _DISTINCT_NEIGHBOUR = 70
 """Among distinct images, the nearest to each is usually further off than this."""
 _REACH = 130
@@ -106,7 +101,7 @@ class ClassViews:
 
         Give as many at once as there are, up to a few hundred: they show how the class varies.
         """
-        hashes, dim = self._hashes_of(features), features.shape[1]
+        hashes, dim = hashes_of(features, exact=self._exact), features.shape[1]
         numbers, is_new, changed = [], [], {}
         for start in range(0, len(hashes), _SPREAD_SAMPLE):
             # Most photos are near no view, and then the spread is never asked for.
@@ -121,26 +116,11 @@ class ClassViews:
                 changed[view.number] = view
         return Assignment(numbers, is_new, list(changed.values()))
 
-    def assign_subject(self, features: Floats, number: int | None) -> Assignment:
-        """For raw features [N, D] of one subject, whose view is `number`, or None if it is new.
-
-        A new subject joins a view that it looks the same as, so names cannot undercut the floor.
-        """
-        if number is not None:
-            return Assignment([number] * len(features), [False] * len(features), [])
-        first = self.assign(features[:1])
-        rest = [False] * (len(features) - 1)
-        return Assignment(first.numbers * len(features), first.is_new + rest, first.changed)
-
-    def _hashes_of(self, features: Floats) -> Hashes:
-        if self._exact:
-            rows = features.astype("<f4") + np.float32(0)  # Adding 0 makes -0 equal to 0.
-            return _hashes(
-                b"".join(hashlib.shake_256(row.tobytes()).digest(HASH_BYTES) for row in rows)
-            )
-        starts = range(0, len(features), _HASHED_FRAMES)
-        pages = (transform(features[start : start + _HASHED_FRAMES], "sqrt-l2") for start in starts)
-        return _hashes(b"".join(similarity_hashes(page).tobytes() for page in pages))
+    def view_like(self, signature: bytes, dim: int) -> int | None:
+        """The view that another view's first frame would join. Nothing changes."""
+        first = _hashes(signature[:HASH_BYTES])
+        place = self._match(first[0], partial(self._spread, first, dim))
+        return None if place is None else self._views[place].number
 
     def _spread(self, frames: Hashes, dim: int, has_views: bool) -> float | None:
         """How far distinct images of the class are apart, beyond a camera's noise.
@@ -213,6 +193,26 @@ class ClassViews:
         return self._views[place]
 
 
+def hashes_of(features: Floats, *, exact: bool) -> Hashes:
+    """Raw features [N, D] -> [N, HASH_WORDS]. With `exact`, only equal rows get like ones."""
+    if exact:
+        rows = features.astype("<f4") + np.float32(0)  # Adding 0 makes -0 equal to 0.
+        return _hashes(
+            b"".join(hashlib.shake_256(row.tobytes()).digest(HASH_BYTES) for row in rows)
+        )
+    starts = range(0, len(features), _HASHED_FRAMES)
+    pages = (transform(features[start : start + _HASHED_FRAMES], "sqrt-l2") for start in starts)
+    return _hashes(b"".join(similarity_hashes(page).tobytes() for page in pages))
+
+
+def repeats(signature: bytes, short_signatures: Sequence[bytes]) -> bool:
+    """Whether a view is nearly the same as one of those of which only the start is kept."""
+    start = np.frombuffer(signature[:SHORT_SIGNATURE_BYTES], np.uint64)
+    others = np.frombuffer(b"".join(short_signatures), np.uint64).reshape(-1, len(start))
+    nearest = np.bitwise_count(others ^ start).sum(axis=1).min()
+    return bool(nearest * HASH_BYTES <= _SHORT_REPEAT * SHORT_SIGNATURE_BYTES)
+
+
 def _radius(members: list[int], spread: float | None, *, is_newest: bool) -> float:
     """How near to one of a view's frames another must be to join it."""
     radius = most_shake = float(_ONE_SCENE)
@@ -233,16 +233,3 @@ def _hashes(joined: bytes) -> Hashes:
 def _members(view: View) -> list[int]:
     starts = range(0, len(view.signature), HASH_BYTES)
     return [int.from_bytes(view.signature[start : start + HASH_BYTES]) for start in starts]
-
-
-def sum_for(feature: Floats, means: Floats) -> int:
-    """Which of a view's sums a frame is added to, or `len(means)` if it begins a new one.
-
-    `feature` [D] and the sums' `means` [K, D] are both raw or both transformed. Frames stay apart
-    until there are `KEPT_FRAMES`, and then join the nearest, so the ways in which a scene varies
-    are kept.
-    """
-    if len(means) < KEPT_FRAMES:
-        return len(means)
-    offsets = means - feature
-    return int(np.vecdot(offsets, offsets).argmin())

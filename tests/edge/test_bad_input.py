@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import io
+import itertools
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -57,7 +58,10 @@ RIGHT = {
     "labels": "cat",
     "label": "dog",
     "name": "dog",
+    "new_name": "hound",
+    "sharing": "open",
 }
+SEEDS = itertools.count()
 METHODS = [name for name in dir(Device) if name[0] != "_" and callable(getattr(Device, name))]
 
 
@@ -80,12 +84,14 @@ def consume(result):
     return list(result) if isinstance(result, Iterator) else result
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"close", "progress"}))
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"close"}))
 @reusing_fixtures
 @given(data=st.data())
 def test_any_argument_to_a_method(alone, state, capfd, method, data):
-    alone.learn(images("owl", 2), "owl")
-    arguments = spoiled(data, getattr(Device, method), RIGHT)
+    alone.learn(images("owl", 2, seed=next(SEEDS)), "owl")
+    added = alone.learn(images("eel", 1, seed=next(SEEDS)), "eel").addition
+    right = RIGHT | {"addition": added} if method in ("undo", "relabel") else RIGHT
+    arguments = spoiled(data, getattr(Device, method), right)
     with Predictor(state) as predictor, only_fcil_errors(capfd):
         front = data.draw(st.sampled_from([alone, alone, AsyncDevice(alone), predictor]))
         result = getattr(front if hasattr(front, method) else alone, method)(**arguments)

@@ -5,13 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fcil_learning.views import (
-    COMPARED_VIEWS,
-    KEPT_FRAMES,
-    SIGNATURE_BYTES,
-    ClassViews,
-    sum_for,
-)
+from fcil_learning.views import COMPARED_VIEWS, SIGNATURE_BYTES, ClassViews
 from made_up_features import World
 
 SEEDS = st.integers(0, 1000)
@@ -72,20 +66,6 @@ def test_a_camera_that_moves_on_begins_new_views():
     assert len(set(views_of(world.frames(path**2, len(path)), 1))) >= 5
 
 
-def test_one_subject_is_one_view_however_it_looks():
-    features, views = World().draw(0, 8), ClassViews([], 10)
-    first = views.assign_subject(features[:4], None)
-    assert (first.numbers, first.is_new) == ([10] * 4, [True, False, False, False])
-    assert views.assign_subject(features[4:7], 10) == ([10] * 3, [False] * 3, [])
-    assert views.assign_subject(features[7:], None).numbers == [11]
-
-
-def test_new_subjects_do_not_make_views_of_one_scene():
-    world, views = World(), ClassViews([], 0)
-    frames = world.frames(world.draw(0, 1), 9, 0.02)
-    assert [views.assign_subject(frame[None], None).numbers for frame in frames] == [[0]] * 9
-
-
 @pytest.mark.parametrize("per_call", [1, 10])
 def test_only_equal_rows_merge_in_the_exact_mode(per_call):
     rows = np.array([[0, 1], [0, 1.000001], [-0.0, 1], [0, 2], [0, 1.000001]], "f4")
@@ -96,12 +76,6 @@ def test_only_the_latest_views_are_compared():
     features, views = World().draw(0, COMPARED_VIEWS + 1), ClassViews([], 0)
     assert all(views.assign(features).is_new)
     assert views.assign(features[[1, 0]]).numbers == [1, COMPARED_VIEWS + 1]
-
-
-def test_frames_stay_apart_until_the_sums_are_full_and_then_join_the_nearest():
-    means = World().draw(0, KEPT_FRAMES)
-    assert sum_for(means[3], means[:-1]) == KEPT_FRAMES - 1
-    assert sum_for(1.01 * means[3], means) == 3
 
 
 @settings(max_examples=20)

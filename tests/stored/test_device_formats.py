@@ -58,7 +58,7 @@ def test_it_predicts_and_counts_as_before_with_no_link(folder, given):
             device.learn([*given["cat"], *given["eel"]], ["cat"] * 20 + ["eel"] * 2).duplicates
             == 22
         )
-    assert stored(folder / "device-0", "PRAGMA user_version") == [(3,)]
+    assert stored(folder / "device-0", "PRAGMA user_version") == [(4,)]
 
 
 def test_it_goes_on_in_its_fleet_with_every_image_counted_once(folder, aggregator):

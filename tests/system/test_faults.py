@@ -297,7 +297,10 @@ class TroubledFleet:
         with self.operator() as operator:
             in_ledger = {group.id for own in ledger_groups(operator).values() for group in own}
         by_group = defaultdict(set)
-        query = "SELECT groups.id, hash FROM groups JOIN images ON group_number = number"
+        query = (
+            "SELECT groups.id, hash FROM groups JOIN parts ON group_number = number "
+            "JOIN images ON part = parts.id"
+        )
         for folder in [*self.copies, *self.folder.glob("device-*")]:
             for group, image in stored(folder, query):
                 by_group[group].add(image)

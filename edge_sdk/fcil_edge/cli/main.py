@@ -11,7 +11,11 @@ from fcil_edge.inference.providers import PROVIDERS
 from fcil_proto.commands.running import positive, run
 
 _MODULES = {
-    "teaching": ("learn", "correct", "unlearn", "progress", "sync"),
+    "teaching": (
+        *("learn", "correct", "unlearn", "set_sharing", "rename_class", "undo", "relabel"),
+        "sync",
+    ),
+    "listing": ("progress", "additions"),
     "predicting": ("predict", "evaluate"),
     "bench": ("bench",),
     "features": ("features",),
@@ -20,8 +24,9 @@ _MODULES = {
 
 def _run_command(arguments: argparse.Namespace) -> None:
     """Its module is loaded only now, so that `--help` does not wait for numpy."""
-    module = next(name for name, own in _MODULES.items() if arguments.command in own)
-    getattr(import_module(f"fcil_edge.cli.{module}"), arguments.command)(arguments)
+    command = arguments.command.replace("-", "_")
+    module = next(name for name, own in _MODULES.items() if command in own)
+    getattr(import_module(f"fcil_edge.cli.{module}"), command)(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             add("--address", metavar="HOST:PORT", help="the aggregator's new address")
             add("--name", default="", help="what the operator sees this device as")
             add("--timeout", type=float, default=300, metavar="SECONDS", help="(default: 300)")
-            add("--no-rounds", action="store_true", help="share group means, but no updates")
+            add("--no-rounds", action="store_true", help="share means, but no updates or scores")
             privacy_options.add_to(sub)
         if online or name == "progress":
             add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
@@ -55,13 +60,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     learn.add_argument("folder", type=Path, metavar="FOLDER")
     learn.add_argument("--subject", metavar="TEXT", help="each class's images show this one thing")
     learn.add_argument("--private", action="store_true", help="use them here, and never share them")
+    learn.add_argument("--addition", type=positive, metavar="N", help="go on with this addition")
     correct = command("correct", "give learned images another label, then sync", online=True)
     correct.add_argument("paths", nargs="+", **paths)
     correct.add_argument("--label", required=True, metavar="NAME", help="their right class")
     unlearn = command("unlearn", "take back images or a whole class, then sync", online=True)
     unlearn.add_argument("paths", nargs="*", **paths)
     unlearn.add_argument("--class", dest="label", metavar="NAME", help="all that was taught of it")
-    command("progress", "list the classes taught here, and what each still needs")
+    summary = "choose what may leave the device of a class, then sync"
+    add = command("set-sharing", summary, online=True).add_argument
+    add("label", metavar="CLASS")
+    add(
+        "sharing",
+        choices=("private", "blended", "open"),
+        help="nothing, means of at least --floor views, or each view by itself",
+    )
+    add = command(
+        "rename-class", "rename a class on this device, then sync", online=True
+    ).add_argument
+    add("label", metavar="CLASS")
+    add("new_label", metavar="NEW_NAME", help="it may be another class's")
+    number: dict[str, Any] = {"type": positive, "metavar": "N", "help": "from `additions`"}
+    undo = command("undo", "take back what one `learn` brought, then sync", online=True)
+    undo.add_argument("addition", **number)
+    summary = "move what one `learn` brought to another class, then sync"
+    add = command("relabel", summary, online=True).add_argument
+    add("addition", **number)
+    add("label", metavar="CLASS")
+    command("additions", "list what each of the latest calls of `learn` brought")
+    command("progress", "list the classes taught here, their sharing, and what each still needs")
     command("sync", "share what is held, and fetch the fleet's head", online=True)
     predict = command("predict", "name images, offline")
     predict.add_argument("paths", nargs="+", **paths)

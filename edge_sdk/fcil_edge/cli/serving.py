@@ -41,7 +41,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
     add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
     add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
-    add("--no-rounds", action="store_false", dest="rounds", help="share means, but no updates")
+    add("--no-rounds", action="store_false", dest="rounds", help="share no updates or scores")
     add("--pace", type=float, default=10, metavar="SECONDS", help="between new heads (10)")
     privacy_options.add_to(parser)
 
@@ -59,7 +59,6 @@ def _serve(arguments: argparse.Namespace) -> None:
         hosts=arguments.allow_host,
         tls_cert=arguments.tls_cert,
         tls_key=arguments.tls_key,
-        name=arguments.name,
     )
     options = {key: getattr(arguments, key) for key in (*_DEVICE_OPTIONS, *privacy_options.NAMES)}
     with Device(arguments.state, arguments.join, space=arguments.space, **options) as device:

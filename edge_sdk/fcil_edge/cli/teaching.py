@@ -1,4 +1,4 @@
-"""The subcommands that change what a device knows, and tell how far that has got."""
+"""The subcommands that change what a device knows, and sync it."""
 
 import json
 from argparse import Namespace
@@ -7,30 +7,11 @@ from typing import Any
 
 from fcil_edge.cli import privacy_options
 from fcil_edge.cli.inputs import existing_state, images_at, labelled_images, note
+from fcil_edge.cli.listing import print_left_out
 from fcil_edge.device import Device
-from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import progress as reporting
-from fcil_edge.teaching.results import Changed, ChangeError, Learned, LearnError, LeftOut, Synced
-from fcil_proto.commands.display import print_table, printable, track
+from fcil_edge.teaching.results import Changed, ChangeError, Learned, LearnError, SharingSet, Synced
+from fcil_proto.commands.display import printable, track
 from fcil_proto.errors import FcilError, InputError
-
-_REASONS = {
-    "removed": "removed by the operator",
-    "dropped": "dropped by the operator",
-    "disputed": "set aside, since the rest of the fleet disagrees",
-    "harmful": "set aside, since they made the head worse",
-    "no_room": "held, since the fleet has no room for the class",
-    "pin": "not in the head, which the operator has pinned",
-    "rollback": "not in the head, which the operator has rolled back",
-    "untrained": "not in the head, since no device has trained on them yet",
-    "extractor": "not in this device's head, since it cannot run the fleet's new extractor",
-    "unfilled": "waiting for other devices to teach the class, to fill a batch",
-    "helper": "waiting, since the aggregator cannot reach the helper",
-    "refused": "refused by the helper. Ask its operator for a new code",
-    "impossible": "set aside, since some device sent garbage into their batch",
-    "withdrawn": "out of the head, since a piece of their batch was taken back",
-    "full": "not in the head, since the fleet has no room for the class",
-}
 
 
 def _open(arguments: Namespace) -> Device:
@@ -50,7 +31,7 @@ def _open(arguments: Namespace) -> Device:
 
 def learn(arguments: Namespace) -> None:
     found = labelled_images(arguments.folder)
-    options = {"subject": arguments.subject, "private": arguments.private}
+    options = {key: getattr(arguments, key) for key in ("subject", "private", "addition")}
     with _open(arguments) as device:
         device.extractor(arguments.timeout)
         try:
@@ -65,6 +46,8 @@ def learn(arguments: Namespace) -> None:
         )
         if result.similar:
             summary += f" {result.similar} are so like another that they share its view."
+        if result.addition:
+            summary += f" This is addition {result.addition}."
         _finish(arguments, device, result, summary)
 
 
@@ -97,6 +80,38 @@ def unlearn(arguments: Namespace) -> None:
         _finish(arguments, device, result, _describe_change("Unlearned", result))
 
 
+def set_sharing(arguments: Namespace) -> None:
+    with _open(arguments) as device:
+        result = device.set_sharing(arguments.label, arguments.sharing)
+        summary = f"{arguments.label!r} is {result.sharing}."
+        if result.made_private:
+            summary += f" {result.made_private} images that were held now stay here for good."
+        if result.shared and result.sharing == "private":
+            summary += f" The fleet keeps the {result.shared} that it has until you unlearn them."
+        _finish(arguments, device, result, summary)
+
+
+def rename_class(arguments: Namespace) -> None:
+    existing_state(arguments.state)
+    with _open(arguments) as device:
+        result = device.rename_class(arguments.label, arguments.new_label)
+        _finish(arguments, device, result, _describe_change("Relabelled", result))
+
+
+def undo(arguments: Namespace) -> None:
+    existing_state(arguments.state)
+    with _open(arguments) as device:
+        result = device.undo(arguments.addition)
+        _finish(arguments, device, result, _describe_change("Unlearned", result))
+
+
+def relabel(arguments: Namespace) -> None:
+    existing_state(arguments.state)
+    with _open(arguments) as device:
+        result = device.relabel(arguments.addition, arguments.label)
+        _finish(arguments, device, result, _describe_change("Relabelled", result))
+
+
 def _describe_change(verb: str, result: Changed) -> str:
     sentences = [f"{verb} {result.changed} images."]
     if result.unchanged:
@@ -112,23 +127,27 @@ def _describe_change(verb: str, result: Changed) -> str:
     return " ".join(sentences)
 
 
-def _finish(arguments: Namespace, device: Device, result: Learned | Changed, summary: str) -> None:
+def _finish(
+    arguments: Namespace, device: Device, result: Learned | Changed | SharingSet, summary: str
+) -> None:
     """Report a call's result, sync if that is wanted, and fail if any image did."""
-    for failure in result.failed:
+    failed = [] if isinstance(result, SharingSet) else result.failed
+    for failure in failed:
         note(failure)
     if not arguments.json:
-        print(summary)
+        print(printable(summary))
     try:
-        if not arguments.offline:
+        # Someone who learns with no fleet may have forgotten the join code, and `sync` says so.
+        if not arguments.offline and (device.has_fleet or isinstance(result, Learned)):
             counts = device.sync(arguments.timeout)
             if not arguments.json:
                 _print_counts(counts, arguments.floor)
     finally:
         if arguments.json:
-            print(json.dumps(asdict(result) | asdict(device.counts)))
-    if result.failed:
+            print(json.dumps(asdict(device.counts) | asdict(result)))
+    if failed:
         verb = "learned" if isinstance(result, Learned) else "changed"
-        raise FcilError(f"{len(result.failed)} images were not {verb}. Mend them and run it again.")
+        raise FcilError(f"{len(failed)} images were not {verb}. Mend them and run it again.")
 
 
 def sync(arguments: Namespace) -> None:
@@ -147,32 +166,4 @@ def _print_counts(counts: Synced, floor: int) -> None:
     if counts.local:
         line += f"; {counts.local} stay on this device"
     print(f"{line}.")
-    for item in counts.left_out:
-        print(printable(f"{item.name}: {_describe_left_out(item)}"))
-
-
-def _describe_left_out(item: LeftOut) -> str:
-    detail = item.detail
-    if detail and item.reason != "no_room":
-        detail = f"They look like {detail!r}."
-    return f"{item.images} images are {_REASONS.get(item.reason, item.reason)}. {detail}".strip()
-
-
-def progress(arguments: Namespace) -> None:
-    store = DeviceStore(existing_state(arguments.state), read_only=True)
-    try:
-        classes = reporting.progress(store, arguments.floor)
-    finally:
-        store.close()
-    if arguments.json:
-        print(json.dumps({name: asdict(about) for name, about in classes.items()}))
-    elif not classes:
-        print("Nothing has been taught on this device.")
-    else:
-        rows = [
-            (name, about.images, about.views, about.shared_views, about.needed or "")
-            for name, about in classes.items()
-        ]
-        print_table(["Class", "Images", "Views", "Shared views", "Views needed"], rows)
-        for item in (item for about in classes.values() for item in about.left_out):
-            print(printable(f"{item.name}: {_describe_left_out(item)}"))
+    print_left_out(counts.left_out)

@@ -3,6 +3,8 @@
 import hmac
 import ipaddress
 import re
+import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +13,8 @@ from fcil_edge.service.failures import RequestError
 from fcil_proto.errors import InputError
 from fcil_proto.joincode import is_loopback
 
+_LINK_SECONDS = 3600
+_MOST_LINKS = 100
 _NAME = r"[a-z0-9_.-]{1,253}"
 _HOST_HEADER = re.compile(rf"(?:(?P<name>{_NAME})|\[(?P<ipv6>[0-9a-f:.]+)\])(?::[0-9]{{1,5}})?")
 
@@ -40,6 +44,8 @@ class Access:
     token: str = field(repr=False)
     hosts: frozenset[str]
     has_tls: bool
+    _codes: dict[str, float] = field(default_factory=dict, repr=False)
+    """When the code of each unused page link expires. Until then it serves as the token does."""
 
     def check_site(self, headers: Mapping[str, str]) -> None:
         """Refuse another site's pages, even if its name has been pointed at this machine.
@@ -64,12 +70,29 @@ class Access:
         # Only a name can be pointed here by someone else, so any address of this machine will do.
         return host in self.hosts or is_loopback(host) or (self.has_tls and is_ip_address(host))
 
+    def page_link(self, url: str) -> str:
+        """A browser keeps its addresses, so this one has a code that the page spends at once."""
+        if len(self._codes) == _MOST_LINKS:
+            del self._codes[next(iter(self._codes))]
+        code = secrets.token_hex(24)
+        self._codes[code] = time.monotonic() + _LINK_SECONDS
+        return f"{url}/#{code}"
+
+    def spend_code(self, headers: Mapping[str, str]) -> None:
+        self.check_token(headers)  # Another request may have spent it since this one was let in.
+        self._codes.pop(_bearer_token(headers), None)
+
     def check_token(self, headers: Mapping[str, str]) -> None:
-        scheme, _, given = headers.get("Authorization", "").partition(" ")
-        is_right = given.isascii() and hmac.compare_digest(given.strip(), self.token)
-        if scheme.lower() != "bearer" or not is_right:
+        given, now = _bearer_token(headers), time.monotonic()
+        valid = [self.token, *(code for code, end in self._codes.items() if now < end)]
+        if not (given.isascii() and any(hmac.compare_digest(given, own) for own in valid)):
             raise RequestError(
                 "bad_token",
                 "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`, "
                 f"with what the file {TOKEN_FILE} in the device's state folder holds.",
             )
+
+
+def _bearer_token(headers: Mapping[str, str]) -> str:
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else ""

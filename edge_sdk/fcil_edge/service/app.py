@@ -34,7 +34,7 @@ _HEADERS = {
 }
 
 
-def make_app(device: Device, device_name: str, access: Access) -> web.Application:
+def make_app(device: Device, access: Access) -> web.Application:
     public = _page_files() | {
         "/openapi.json": ("application/json", msgspec.json.encode(openapi.describe())),
         _HEALTH_PATH: ("text/plain", b"ok\n"),
@@ -44,7 +44,7 @@ def make_app(device: Device, device_name: str, access: Access) -> web.Applicatio
         app.router.add_get(path, _fixed_handler(media_type, content))
     calls = AsyncDevice(device)
     for operation in OPERATIONS:
-        handler = _operation_handler(operation, calls, device_name)
+        handler = _operation_handler(operation, calls, access)
         app.router.add_route(operation.method, operation.path, handler)
     return app
 
@@ -65,14 +65,14 @@ def _fixed_handler(media_type: str, content: bytes) -> Handler:
     return handle
 
 
-def _operation_handler(operation: Operation, device: AsyncDevice, device_name: str) -> Handler:
+def _operation_handler(operation: Operation, device: AsyncDevice, access: Access) -> Handler:
     # Each operation has its own turns, so that a long `learn` never holds up a prediction.
     turns = asyncio.Semaphore(limits.CALLS_AT_ONCE)
 
     async def handle(request: web.Request) -> web.Response:
         async with turns:
             options, images = await read_request(request, operation.body, operation.options)
-            return _json(await operation.run(Call(device, device_name, options, images)))
+            return _json(await operation.run(Call(device, request, access, options, images)))
 
     return handle
 

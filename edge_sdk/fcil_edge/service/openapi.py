@@ -65,12 +65,13 @@ def _operation(operation: Operation, schemas: _Json) -> _Json:
     options = schemas[operation.options.__name__]
     if operation.body is Body.JSON:
         entry["requestBody"] = _json_of(operation.options) | {"required": bool(options["required"])}
-    elif operation.body is not Body.NOTHING:
+        return entry
+    if operation.body is not Body.NOTHING:
         entry["requestBody"] = _images(operation.body)
-        entry["parameters"] = [
-            {"name": name, "in": "query", "required": name in options["required"], "schema": schema}
-            for name, schema in options["properties"].items()
-        ]
+    entry["parameters"] = [
+        {"name": name, "in": "query", "required": name in options["required"], "schema": schema}
+        for name, schema in options["properties"].items()
+    ]
     return entry
 
 

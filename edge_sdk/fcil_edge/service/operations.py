@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, get_args, get_type_hints
 
+from aiohttp import web
+
 from fcil_edge.async_device import AsyncDevice
 from fcil_edge.device import Device
 from fcil_edge.service import schemas
+from fcil_edge.service.access import Access
 from fcil_edge.service.reading import Body
 from fcil_edge.sync.threads import in_thread
-from fcil_edge.teaching.results import Changed, Learned, Synced
+from fcil_edge.teaching.results import Changed, Learned, SharingSet, Synced
 
 _O = TypeVar("_O", bound=schemas.Options)
 _EXTRACTOR_SECONDS = 30
@@ -22,7 +25,8 @@ class Call(Generic[_O]):
     """One request, read and checked. `images` are open files in memory."""
 
     async_device: AsyncDevice
-    device_name: str
+    request: web.Request
+    access: Access
     options: _O
     images: list[Any]
 
@@ -45,7 +49,13 @@ async def learn_features(call: Call[schemas.LearnFeatures]) -> Learned:
 
 
 def _learning(options: schemas.Learn) -> dict[str, Any]:
-    return {"subject": options.subject, "private": options.private, "timeout": _EXTRACTOR_SECONDS}
+    return {
+        "subject": options.subject,
+        "private": options.private,
+        "addition": options.addition,
+        "more": options.more,
+        "timeout": _EXTRACTOR_SECONDS,
+    }
 
 
 async def correct(call: Call[schemas.Correct]) -> Changed:
@@ -75,7 +85,39 @@ async def unlearn_features(call: Call[schemas.UnlearnFeatures]) -> Changed:
 
 async def unlearn_class(call: Call[schemas.UnlearnClass]) -> Changed:
     """Take back all that this device taught of a class."""
-    return await call.async_device.unlearn_class(call.options.label)
+    options = call.options
+    return await call.async_device.unlearn_class(options.label, keep_sharing=options.keep_sharing)
+
+
+async def add_class(call: Call[schemas.AddClass]) -> schemas.Done:
+    """Have `progress` list a class even while it has no image. A known one keeps its sharing."""
+    await call.async_device.add_class(call.options.label)
+    return schemas.Done()
+
+
+async def set_sharing(call: Call[schemas.SetSharing]) -> SharingSet:
+    """Choose what may leave the device of a class: nothing, means of views, or each view."""
+    return await call.async_device.set_sharing(call.options.label, call.options.sharing)
+
+
+async def rename_class(call: Call[schemas.RenameClass]) -> Changed:
+    """Give all of this device's images of a class another label, whether shared or not."""
+    return await call.async_device.rename_class(call.options.label, call.options.new_label)
+
+
+async def additions(call: Call[schemas.Options]) -> schemas.Additions:
+    """What each of the latest calls of `learn` brought, and what would leave the fleet with it."""
+    return schemas.Additions(await call.async_device.additions())
+
+
+async def undo(call: Call[schemas.Undo]) -> Changed:
+    """Take an addition back, here and from the fleet. It needs none of the images."""
+    return await call.async_device.undo(call.options.addition)
+
+
+async def relabel(call: Call[schemas.Relabel]) -> Changed:
+    """Give all of an addition's images another label. It needs none of the images."""
+    return await call.async_device.relabel(call.options.addition, call.options.label)
 
 
 async def predict(call: Call[schemas.Predict]) -> schemas.Predicted:
@@ -95,9 +137,10 @@ async def predict_features(call: Call[schemas.PredictFeatures]) -> schemas.Predi
     return schemas.Predictions([schemas.Predicted.of(best) for best in predictions])
 
 
-async def progress(call: Call[schemas.Options]) -> schemas.ClassProgress:
-    """For each class taught here: its views, how many more it needs, and whether it is shared."""
-    return schemas.ClassProgress(await call.async_device.progress())
+async def progress(call: Call[schemas.ListProgress]) -> schemas.ClassProgress:
+    """For each class taught here: its sharing, its views, and how many more it needs."""
+    own_labels = call.options.own_labels
+    return schemas.ClassProgress(await call.async_device.progress(own_labels=own_labels))
 
 
 async def sync(call: Call[schemas.Sync]) -> Synced:
@@ -111,8 +154,9 @@ async def status(call: Call[schemas.Options]) -> schemas.Status:
 
     def read() -> schemas.Status:
         return schemas.Status(
-            name=call.device_name,
+            name=device.name,
             has_fleet=device.has_fleet,
+            has_extractor=device.has_extractor,
             is_masked=device.is_masked,
             online=device.online,
             floor=device.floor,
@@ -122,6 +166,17 @@ async def status(call: Call[schemas.Options]) -> schemas.Status:
         )
 
     return await in_thread(read, "fcil-call")
+
+
+async def page_link(call: Call[schemas.Options]) -> schemas.PageLink:
+    """Make a link to the camera page that works once, so that no browser keeps the token."""
+    return schemas.PageLink(call.access.page_link(str(call.request.url.origin())))
+
+
+async def sign_in(call: Call[schemas.Options]) -> schemas.SignedIn:
+    """Get the token. If the caller sent the code of a page link, that code works no more."""
+    call.access.spend_code(call.request.headers)
+    return schemas.SignedIn(call.access.token)
 
 
 class Operation:
@@ -151,7 +206,15 @@ OPERATIONS = (
     Operation("POST", unlearn_features, Body.JSON),
     Operation("POST", predict_features, Body.JSON),
     Operation("POST", unlearn_class, Body.JSON),
+    Operation("POST", add_class, Body.JSON),
+    Operation("POST", set_sharing, Body.JSON),
+    Operation("POST", rename_class, Body.JSON),
+    Operation("POST", undo, Body.JSON),
+    Operation("POST", relabel, Body.JSON),
     Operation("POST", sync, Body.JSON),
+    Operation("POST", page_link, Body.NOTHING),
+    Operation("POST", sign_in, Body.NOTHING),
+    Operation("GET", additions, Body.NOTHING),
     Operation("GET", progress, Body.NOTHING),
     Operation("GET", status, Body.NOTHING),
 )

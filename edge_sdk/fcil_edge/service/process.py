@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from pathlib import Path
 
 from fcil_edge.device import Device
@@ -29,14 +30,15 @@ def serve(device: Device, state: Path, settings: Settings) -> None:
 
 
 def _next_steps(service: Service, state: Path) -> str:
-    """Output often ends in a log, so it names the token's file and never the token."""
+    """Output often ends in a log, so it never has the token, and a link only on a terminal."""
+    page = service.page_link() if sys.stdout.isatty() else f"{service.url}/"
     read_token = f"cat {shlex.quote(str(state / TOKEN_FILE))}"
     trust = f"--cacert {shlex.quote(str(service.certificate))} " if service.certificate else ""
     header = f'-H "Authorization: Bearer $({read_token})"'
     return "\n".join(
         [
             f"Serving this device on {service.url}",
-            f"  Teach from a camera:  open {service.url}/ in a browser",
+            f"  Teach from a camera:  open {page} in a browser",
             f"  Its token:            {read_token}",
             f"  Call the API:         curl {trust}{header} {service.url}/v1/status",
             f"  Describe the API:     {service.url}/openapi.json",

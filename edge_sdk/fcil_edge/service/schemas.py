@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self, TypeAlias
 from msgspec import Meta, Struct
 
 from fcil_edge.service import limits
-from fcil_edge.teaching.results import Progress, Synced
+from fcil_edge.storage.classes import Sharing
+from fcil_edge.teaching.results import Addition, Progress, Synced
 from fcil_learning.classifier import Prediction
 
 Labels: TypeAlias = Annotated[
@@ -16,6 +17,10 @@ Subject: TypeAlias = Annotated[
 ]
 Private: TypeAlias = Annotated[
     bool, Meta(description="Use them on this device only. Nothing of them leaves it.")
+]
+Label: TypeAlias = Annotated[str, Meta(description="The class's name.")]
+AdditionNumber: TypeAlias = Annotated[
+    int, Meta(ge=1, description="As `learn` gave it in `addition`, or `additions` in `id`.")
 ]
 Top: TypeAlias = Annotated[int, Meta(ge=1, description="How many labels `top` has at most.")]
 Classes: TypeAlias = Annotated[str | list[str] | None, Meta(description="Choose among these only.")]
@@ -34,6 +39,10 @@ class Learn(Options):
     label: Labels
     subject: Subject = None
     private: Private = False
+    addition: AdditionNumber | None = None
+    more: Annotated[
+        bool, Meta(description="Another call goes on with this addition, so do not share it yet.")
+    ] = False
 
 
 class LearnFeatures(Learn, kw_only=True):
@@ -52,8 +61,39 @@ class UnlearnFeatures(Options):
     features: Rows
 
 
+class AddClass(Options):
+    label: Label
+
+
 class UnlearnClass(Options):
-    label: Annotated[str, Meta(description="The class's name.")]
+    label: Label
+    keep_sharing: Annotated[
+        bool, Meta(description="False also forgets that the class is private or open.")
+    ] = True
+
+
+class SetSharing(Options):
+    label: Label
+    sharing: Sharing
+
+
+class RenameClass(Options):
+    label: Label
+    new_label: Annotated[str, Meta(description="Its new name, which may be another class's.")]
+
+
+class Undo(Options):
+    addition: AdditionNumber
+
+
+class Relabel(Undo):
+    label: Label
+
+
+class ListProgress(Options):
+    own_labels: Annotated[
+        bool, Meta(description="List classes by the app's labels, and not by the fleet's names.")
+    ] = False
 
 
 class Predict(Options):
@@ -105,6 +145,28 @@ class ClassProgress(Struct):
     classes: dict[str, Progress]
 
 
+class Additions(Struct):
+    """The latest 1,000, newest first."""
+
+    additions: list[Addition]
+
+
+class Done(Struct):
+    """The call has no result."""
+
+
+class PageLink(Struct):
+    """The address of the camera page. It signs one tab in, within an hour."""
+
+    link: str
+
+
+class SignedIn(Struct):
+    """The service's lasting token."""
+
+    token: str
+
+
 class Limits(Struct):
     """Of one request."""
 
@@ -122,6 +184,7 @@ class Status(Struct):
 
     name: str
     has_fleet: bool
+    has_extractor: bool
     is_masked: bool
     online: bool
     floor: int

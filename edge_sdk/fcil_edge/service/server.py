@@ -6,7 +6,7 @@ import logging
 import signal
 import ssl
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
@@ -29,13 +29,12 @@ _STOP_SECONDS = 2
 
 @dataclass(frozen=True)
 class Settings:
-    """`hosts` are more names that it answers to. `name` is what the page calls the device."""
+    """`hosts` are more names that it answers to."""
 
     listen: str = "127.0.0.1:0"
     hosts: Sequence[str] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,12 @@ class Service:
     """`certificate` is the file for clients to trust, if the service signed it itself."""
 
     url: str
-    token: str = field(repr=False)
+    access: Access
     certificate: Path | None
 
-    @property
     def page_link(self) -> str:
-        """It holds the token, in the part that a browser does not send."""
-        return f"{self.url}/#{self.token}"
+        """A new link to the camera page, which works once."""
+        return self.access.page_link(self.url)
 
 
 @contextlib.asynccontextmanager
@@ -70,7 +68,7 @@ async def serving(device: Device, state: Path, settings: Settings) -> AsyncItera
             certificate = state / tls.CERTIFICATE_FILE
         access = Access(load_token(state), hosts, has_tls=context is not None)
         runner = web.AppRunner(
-            make_app(device, settings.name, access),
+            make_app(device, access),
             access_log=None,
             logger=_silent_logger(),
             auto_decompress=False,
@@ -81,7 +79,7 @@ async def serving(device: Device, state: Path, settings: Settings) -> AsyncItera
         try:
             await web.SockSite(runner, listening, ssl_context=context).start()
             url = f"{'https' if context else 'http'}://{address_of(host, port)}"
-            yield Service(url, access.token, certificate)
+            yield Service(url, access, certificate)
         finally:
             await runner.cleanup()
 

@@ -1,7 +1,6 @@
-"""The SQLite file of a state folder: its owner, its transactions and what its errors mean."""
+"""The SQLite file of a state folder: its owner and its transactions."""
 
 import contextlib
-import errno
 import os
 import sqlite3
 import threading
@@ -10,9 +9,9 @@ from contextvars import ContextVar
 from pathlib import Path
 
 import filelock
-import msgspec
 
-from fcil_edge.storage import schema
+from fcil_edge.storage import counts, schema
+from fcil_edge.storage.damage import DamagedRowError, blaming, decoding, is_disk_failure
 from fcil_proto.errors import FcilError, StateError
 from fcil_proto.files import private_folder
 
@@ -21,17 +20,6 @@ _BUSY_SECONDS = 60
 """A reader in another process holds the file while it solves a head."""
 _RESERVE_BYTES = 256 * 1024, 4 * 1024 * 1024
 """The least and the most disk that is kept for sharing once the rest is full."""
-_BAD_CONTENT = (msgspec.MsgspecError, ArithmeticError, LookupError, TypeError, ValueError)
-"""What reading a row raises if the row is not as it was written."""
-_UNUSABLE_FILE = {
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_PERM,
-    sqlite3.SQLITE_READONLY,
-}
-
-
 _IS_THROWAWAY = ContextVar("is_throwaway", default=False)
 
 
@@ -46,40 +34,6 @@ def throwaway_state() -> Iterator[None]:
         yield
     finally:
         _IS_THROWAWAY.reset(token)
-
-
-class DiskFullError(StateError):
-    """The disk of a state folder has no room."""
-
-
-@contextlib.contextmanager
-def blaming(folder: Path) -> Iterator[None]:
-    """Turn a failure of the folder's files into a StateError that names its cause."""
-    try:
-        yield
-    except FcilError:
-        raise
-    except (OSError, sqlite3.Error, *_BAD_CONTENT) as error:
-        raise _explained(folder, error) from error
-
-
-def _explained(folder: Path, error: Exception) -> StateError:
-    code = (getattr(error, "sqlite_errorcode", None) or 0) & 0xFF
-    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    if is_full or code == sqlite3.SQLITE_FULL:
-        return DiskFullError(
-            f"{folder} cannot be written, since its disk is full. Make room, or sync so that held "
-            "images are shared, and try again: what was learned before is kept."
-        )
-    if isinstance(error, OSError) or code in _UNUSABLE_FILE:
-        return StateError(
-            f"The state folder {folder} cannot be used: {error}. It must be a folder that this "
-            "user can read and write, on a disk that works."
-        )
-    return StateError(
-        f"The state in {folder} is damaged ({str(error)[:200]!r}). Put back a copy of the folder, "
-        "or join again with a new one: the fleet keeps what was shared."
-    )
 
 
 class Database:
@@ -108,6 +62,9 @@ class Database:
             while (found := self._format()) < schema.FORMAT:
                 with self.transaction() as db:
                     schema.migrate_once(db, found)
+            if not read_only:
+                with self.transaction() as db:
+                    counts.keep(db)
             self._db.execute(f"PRAGMA query_only = {read_only:d}")
             self._opened = opened.pop_all()
 
@@ -133,7 +90,7 @@ class Database:
                 f"{schema.FORMAT}). Upgrade fcil."
             )
         if found < 1:
-            raise ValueError(f"{FILE_NAME} is empty, or is not fcil's")
+            raise DamagedRowError(f"{FILE_NAME} is empty, or is not fcil's")
         return found
 
     @property
@@ -165,10 +122,25 @@ class Database:
                 return
             self._after_commit.clear()
             self._db.execute("BEGIN")
-            with self._db:
+            with self._checking_on_failure(), self._db:
                 yield self._db
             for callback in self._after_commit.copy():
                 callback()
+
+    @contextlib.contextmanager
+    def _checking_on_failure(self) -> Iterator[None]:
+        """A changed byte can break any code. An error is damage only if a check finds some."""
+        try:
+            yield
+        except FcilError:
+            raise
+        except (ArithmeticError, LookupError, TypeError, ValueError, sqlite3.Error) as error:
+            if not is_disk_failure(error):
+                with decoding("table"):
+                    found = schema.damage_in(self._db)
+                if found:
+                    raise DamagedRowError(found) from error
+            raise
 
     def after_commit(self, callback: Callable[[], object]) -> None:
         """Call this if the open transaction commits, before any other begins."""
@@ -217,11 +189,12 @@ def _connected(file: Path | None) -> Iterator[sqlite3.Connection]:
     with contextlib.closing(db):
         # A write-ahead log would keep deleted features. This way they are overwritten within a
         # page, and free pages are cut off the file. On macOS only `fullfsync` reaches the disk.
-        db.executescript(
-            "PRAGMA journal_mode = TRUNCATE; PRAGMA secure_delete = FAST;"
-            "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON;"
-            "PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY;"
-        )
+        with decoding("table"):  # SQLite's message about a damaged one may not be text.
+            db.executescript(
+                "PRAGMA journal_mode = TRUNCATE; PRAGMA secure_delete = FAST;"
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+                "PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY;"
+            )
         if _IS_THROWAWAY.get():
             db.executescript(
                 "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"

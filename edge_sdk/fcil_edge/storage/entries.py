@@ -1,12 +1,14 @@
 """The ledger entries that a device has made. Each is stored before it is sent, and kept after."""
 
 import hashlib
+import secrets
 import sqlite3
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from fcil_edge.storage.damage import decoding
 from fcil_edge.storage.queries import column, rows_among, scalar
 from fcil_edge.storage.records import Amendment, Contribution, Stage
 from fcil_proto.messages import SHORT_ID_BYTES
@@ -40,7 +42,8 @@ def unacknowledged(db: sqlite3.Connection) -> list[int]:
 def numbered(db: sqlite3.Connection, number: int) -> Entry:
     query = "SELECT id, stage, record FROM entries WHERE number = ?"
     entry_id, stage, record = db.execute(query, (number,)).fetchone()
-    return Entry(number, entry_id, stage, _decoder.decode(record))
+    with decoding("entry"):
+        return Entry(number, entry_id, stage, _decoder.decode(record))
 
 
 def acknowledged(db: sqlite3.Connection) -> dict[bytes, int]:
@@ -67,6 +70,16 @@ def limit_tasks(db: sqlite3.Connection, task: int) -> None:
     """The fleet has gone back, and has no entry or group from here in a later task."""
     for table in "entries", "groups":
         db.execute(f"UPDATE {table} SET task = :task WHERE task > :task", {"task": task})
+
+
+def new_origin(db: sqlite3.Connection) -> int:
+    """Images that are stored together have one origin, from which their claims are derived."""
+    query = "INSERT INTO origins VALUES (NULL, ?, 0)"
+    return db.execute(query, (secrets.token_bytes(16),)).lastrowid or 0
+
+
+def last_origin(db: sqlite3.Connection) -> int:
+    return int(scalar(db, "SELECT max(id) FROM origins") or 0)
 
 
 def take_claims(db: sqlite3.Connection, origins: Iterable[int]) -> dict[int, bytes]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.providers import Provider
-from fcil_edge.storage.database import blaming
+from fcil_edge.storage.damage import blaming
 from fcil_edge.storage.store import DeviceStore
 from fcil_proto.errors import ExtractorError
 from fcil_proto.files import file_sha256, write_atomically

@@ -4,41 +4,63 @@ import contextlib
 import hashlib
 import sqlite3
 import zlib
+from typing import Any
 
 import msgspec
+import numpy as np
 
-from fcil_edge.storage import records
-from fcil_edge.storage.records import (
-    UNKNOWN_GROUP,
-    ContributedClass,
-    Contribution,
-    Delivery,
-    FleetRecord,
-    Identity,
-    Pins,
-    Spending,
-    Stage,
-    StoredPlan,
-    Use,
-)
+from fcil_edge.storage.damage import decoding
 from fcil_learning.views import ClassViews
 from fcil_proto.names import name_key
 from fcil_proto.stored import format_1
 
 _TABLES = "vectors", "features", "images", "contributions", "classes", "blobs"
-
-
-class _Plan(StoredPlan, frozen=True):
-    method: str = ""
-
-
-class _Memory(msgspec.Struct):
-    """What format 1's one record held besides the fields of `Identity`."""
-
-    plan: _Plan | None = None
-    space: str | None = None
-    spent: int = 0
-    spent_since: float = 0.0
+_UNKNOWN_GROUP = 0
+_HELD, _GROUPED = 1, 2
+_UNSENT_GROUP, _STORED_GROUP = 1, 2
+_UNSENT_ENTRY, _ACKNOWLEDGED_ENTRY = 2, 3
+TABLES_OF_FORMAT_2 = """
+CREATE TABLE classes (class TEXT PRIMARY KEY, name TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE images (
+    id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, class TEXT, sum INTEGER, origin INTEGER,
+    subject TEXT, group_number INTEGER, weight REAL);
+CREATE INDEX images_by_sum ON images (sum);
+CREATE INDEX images_by_group ON images (group_number) WHERE group_number IS NOT NULL;
+CREATE TABLE sums (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, view INTEGER NOT NULL, use INTEGER NOT NULL,
+    class TEXT NOT NULL, space TEXT NOT NULL, paired_space TEXT, frames INTEGER NOT NULL,
+    traced INTEGER NOT NULL);
+CREATE INDEX sums_by_view ON sums (view);
+CREATE TABLE vectors (
+    sum INTEGER PRIMARY KEY REFERENCES sums ON DELETE CASCADE, vector BLOB NOT NULL, paired BLOB);
+CREATE TABLE views (
+    id INTEGER PRIMARY KEY, class TEXT NOT NULL, space TEXT NOT NULL, origin INTEGER,
+    group_number INTEGER, guess TEXT, is_hidden INTEGER NOT NULL DEFAULT 0, signature BLOB);
+CREATE INDEX views_by_class ON views (class, space);
+CREATE INDEX views_by_group ON views (group_number) WHERE group_number IS NOT NULL;
+CREATE TABLE subjects (
+    class TEXT NOT NULL, subject TEXT NOT NULL,
+    view INTEGER NOT NULL REFERENCES views ON DELETE CASCADE,
+    PRIMARY KEY (class, subject)) WITHOUT ROWID;
+CREATE INDEX subjects_by_view ON subjects (view);
+CREATE TABLE groups (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL, class TEXT NOT NULL,
+    views INTEGER NOT NULL, images INTEGER NOT NULL, space TEXT NOT NULL, paired_space TEXT,
+    guesses BLOB, delivery INTEGER NOT NULL, task INTEGER, offers INTEGER NOT NULL DEFAULT 0,
+    revision INTEGER NOT NULL DEFAULT 0, is_withdrawn INTEGER NOT NULL DEFAULT 0,
+    is_changed INTEGER NOT NULL DEFAULT 0, former_class TEXT, later_space TEXT,
+    left_out TEXT NOT NULL DEFAULT '', detail TEXT NOT NULL DEFAULT '');
+CREATE INDEX changed_groups ON groups (number) WHERE is_changed;
+CREATE TABLE means (
+    group_number INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE, space TEXT NOT NULL,
+    vector BLOB NOT NULL, PRIMARY KEY (group_number, space));
+CREATE TABLE remainders (
+    group_number INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, space TEXT NOT NULL,
+    views REAL NOT NULL, images INTEGER NOT NULL, vector BLOB NOT NULL);
+CREATE TABLE pairings (
+    image INTEGER PRIMARY KEY REFERENCES images ON DELETE CASCADE, space TEXT NOT NULL,
+    vector BLOB NOT NULL)
+"""
 
 
 class _Contribute(msgspec.Struct):
@@ -59,26 +81,34 @@ def move_contents(db: sqlite3.Connection) -> None:
     if "head" in blobs:
         # A damaged head is fetched again.
         with contextlib.suppress(msgspec.MsgspecError, ValueError, zlib.error):
-            records.write(db, "head", format_1.migrated_head(blobs["head"]))
+            _write(db, "head", format_1.migrated_head(blobs["head"]))
     first_groups = _move_contributions(db)
     db.execute(
         "INSERT INTO images (hash, class, group_number) SELECT hash, class, ? FROM old_images",
-        (UNKNOWN_GROUP,),
+        (_UNKNOWN_GROUP,),
     )
     _move_features(db, salt, first_groups)
     for table in _TABLES:
         db.execute(f"DROP TABLE old_{table}")
 
 
+def _write(db: sqlite3.Connection, name: str, data: bytes) -> None:
+    db.execute("INSERT INTO records VALUES (?, ?, ?)", (name, zlib.crc32(data), data))
+
+
 def _move_memory(db: sqlite3.Connection, data: bytes) -> bytes:
-    """Returns the salt."""
-    identity = msgspec.msgpack.decode(data, type=Identity)
-    memory = msgspec.msgpack.decode(data, type=_Memory)
-    pins = Pins(memory.plan.method) if memory.plan else None
-    records.write(db, "identity", msgspec.structs.replace(identity, pins=pins))
-    records.write(db, "fleet", FleetRecord(memory.plan, memory.space))
-    records.write(db, "spending", Spending(memory.spent, memory.spent_since))
-    return identity.salt
+    """Format 1 had one record, and a reader ignores fields that it lacks. Returns the salt."""
+    with decoding("record"):
+        memory = msgspec.msgpack.decode(data, type=dict[str, Any])
+    plan, space = memory.pop("plan", None), memory.pop("space", None)
+    records = {
+        "spending": {"spent": memory.pop("spent", 0), "since": memory.pop("spent_since", 0.0)},
+        "fleet": {"plan": plan, "space": space},
+        "identity": memory | {"pins": plan and {"method": plan["method"]}},
+    }
+    for name, record in records.items():
+        _write(db, name, msgspec.msgpack.encode(record))
+    return bytes(memory["salt"])
 
 
 def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
@@ -86,15 +116,17 @@ def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
     first_groups: dict[tuple[int, str], int] = {}
     query = "SELECT seq, id, task, message FROM old_contributions ORDER BY seq"
     for number, entry_id, task, data in db.execute(query):
-        message = msgspec.msgpack.decode(data, type=_Contribute)
+        with decoding("entry"):
+            message = msgspec.msgpack.decode(data, type=_Contribute)
         classes = []
         for groups in message.classes:
             numbers = _move_groups(db, message, groups, task)
             first_groups.setdefault((number, name_key(groups.name)), numbers[0])
-            classes.append(ContributedClass(groups.name, numbers))
+            classes.append((groups.name, numbers))
         bits = message.classes[0].means.bits
-        record = Contribution(message.space, message.paired_space, bits, tuple(classes))
-        stage = Stage.UNSENT if task is None else Stage.ACKNOWLEDGED
+        spaces = {"space": message.space, "paired_space": message.paired_space}
+        record = {"type": "contribution", **spaces, "bits": bits, "classes": classes}
+        stage = _UNSENT_ENTRY if task is None else _ACKNOWLEDGED_ENTRY
         row = number, entry_id, stage, task, msgspec.msgpack.encode(record)
         db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
     return first_groups
@@ -103,7 +135,7 @@ def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
 def _move_groups(
     db: sqlite3.Connection, message: _Contribute, groups: format_1.Groups, task: int | None
 ) -> tuple[int, ...]:
-    key, delivery = name_key(groups.name), Delivery.UNSENT if task is None else Delivery.STORED
+    key, delivery = name_key(groups.name), _UNSENT_GROUP if task is None else _STORED_GROUP
     db.execute("INSERT OR IGNORE INTO classes VALUES (?, ?)", (key, groups.name))
     means = {message.space: groups.means.stored().values()}
     if message.paired_space and groups.paired:
@@ -116,7 +148,7 @@ def _move_groups(
             (group_id, key, images, images, message.space, message.paired_space, delivery, task),
         ).lastrowid
         for space, rows in means.items():
-            row = number, space, records.to_blob(rows[index])
+            row = number, space, rows[index].astype("<f4").tobytes()
             db.execute("INSERT INTO means VALUES (?, ?, ?)", row)
         numbers.append(number or 0)
     return tuple(numbers)
@@ -139,7 +171,7 @@ def _move_features(
         if group is None:
             views = known.setdefault((key, space), views)
             views.next_number = number
-        assignment = views.assign(records.to_rows([vector]))
+        assignment = views.assign(np.frombuffer(vector, "<f4")[None])
         view = assignment.numbers[0]
         db.execute("INSERT OR IGNORE INTO classes VALUES (?, ?)", (key, name))
         if assignment.is_new[0]:
@@ -153,7 +185,7 @@ def _move_features(
         for changed in assignment.changed:
             signing = "UPDATE views SET signature = ? WHERE id = ?"
             db.execute(signing, (changed.signature, changed.number))
-        use = Use.GROUPED if group else Use.HELD
+        use = _GROUPED if group else _HELD
         db.execute(
             "INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?, 1, 1)",
             (number, view, use, key, space, paired_space),

@@ -3,47 +3,53 @@
 import enum
 import sqlite3
 import zlib
-from collections.abc import Iterable
-from typing import Literal
+from typing import TypeVar
 
 import msgspec
-import numpy as np
 
-from fcil_proto.arrays import Bits, Floats, is_in_range
+from fcil_edge.storage.damage import DamagedRowError, decoding
+from fcil_proto.arrays import Bits
+from fcil_proto.masking.pieces import WordBytes
 from fcil_proto.messages import Transform
+from fcil_proto.stored.records import StoredArray
 from fcil_proto.vectors import vector_name
 
-UNKNOWN_GROUP = 0
-"""The group number of images and views that were shared in format 1, or by a copy of the folder."""
-NO_ROOM = "no_room"
-"""Why a group is left out, besides the aggregator's reasons, if its class did not fit."""
-TAKEN_OUT = ("removed", "dropped")
-"""The aggregator's reasons for leaving a group out that are the operator's decision."""
+_T = TypeVar("_T")
 
 
 class Use(enum.IntEnum):
-    """What may be done with the frames of a sum."""
+    """What may be done with the frames of a part."""
 
     HELD = 1
     """They will be shared."""
     GROUPED = 2
-    """Their group stands for them. They are kept for rounds, until its task has closed."""
+    """They are in a group that the fleet has, or should have."""
     PRIVATE = 3
     LOCAL = 4
-    """They repeat a view that was shared, so they never can be."""
-    RELEARNED = 5
-    """One image of a withdrawn group, which was learned again."""
+    """They repeat a view that was shared, or are in a group that the fleet should not have."""
+    REST = 5
+    """Others of their group were unlearned. It is withdrawn until all are learned again."""
+    GONE = 6
+    """They were unlearned. The part keeps their hashes, and their place in their group."""
 
 
-class Delivery(enum.IntEnum):
-    """How far a group has got."""
+class GroupState(enum.IntEnum):
+    """What the device knows of a group's place in the fleet. docs/architecture.md has a diagram."""
 
-    UNSENT = 1
+    OFFERED = 1
+    """It is in a contribution that has not been acknowledged."""
     STORED = 2
+    """The fleet has it in the class that it was told, or in none."""
     NO_ROOM = 3
-    """The fleet had no room for its class, and did not store it."""
+    """The fleet had no room for the class that it was told."""
     ABANDONED = 4
-    """It will never be sent, since a copy of the folder may have shared its images."""
+    """It is never sent again: a copy of the folder may have shared it, or its mean is lost."""
+    UNSURE = 5
+    """The fleet may have it in any class, or not at all. An amendment settles that."""
+    UNCONFIRMED = 6
+    """It was stored in format 1, in which a removed class left no trace. A review settles that."""
+    LACKING = 7
+    """The fleet has no mean of it, so it is to be offered."""
 
 
 class Stage(enum.IntEnum):
@@ -64,12 +70,13 @@ class StoredCredential(Record, frozen=True):
 
 
 class StoredCode(Record, frozen=True, array_like=True):
-    """The fields of a join code that say how to connect."""
+    """The fields of a join code that say how to connect, and to which fleet."""
 
     url: str
     secret: bytes
     authority: bytes = b""
     hostname: str = ""
+    fleet: bytes = b""
 
 
 class Pins(Record, frozen=True):
@@ -107,6 +114,8 @@ class Identity(Record, frozen=True):
     epsilon: float | None = None
     """The owner's own limit, which takes the place of that in `pins`."""
     helper: StoredHelper | None = None
+    name: str = ""
+    """What the operator sees it as."""
 
     def __repr__(self) -> str:
         return "Identity(...)"
@@ -115,10 +124,6 @@ class Identity(Record, frozen=True):
     def next_code(self) -> StoredCode | None:
         """The code for the next link, or None if the device has no fleet."""
         return self.offered or self.code
-
-    def least_views(self, floor: int) -> int:
-        """The fewest that are shared at a time. In a masked fleet, batches reach the floor."""
-        return 1 if self.helper else floor
 
 
 class StoredFile(Record, frozen=True):
@@ -178,18 +183,36 @@ class Spending(Record, frozen=True):
     """When the clock was first seen to be before `since`."""
 
 
-class PieceTerms(Record, frozen=True, array_like=True):
-    """What a piece was made under."""
+class StoredLayout(Record, frozen=True, array_like=True):
+    """The fields of a piece's `Layout`."""
 
-    floor: int
-    word_bytes: Literal[4, 8]
+    space: str
+    paired_space: str | None
+    words: int
+    word_bytes: WordBytes
     epsilon: float | None
     whitening: bytes
 
 
-class ContributedClass(Record, frozen=True, array_like=True):
+class StoredPiece(Record, frozen=True, array_like=True):
+    """What a group of a masked fleet is sent as."""
+
+    layout: StoredLayout
+    floor: int
+    seed: bytes
+    """Of its mask. It never changes, so the helper unmasks the piece once."""
+    total: bytes | None
+    """The sum of its views, in fixed point and not yet masked. None while one is unlearned."""
     name: str
-    groups: tuple[int, ...]
+    """The name that it was last sealed with."""
+
+
+class StoredMap(Record, frozen=True):
+    """new = old @ matrix + offset, on transformed features."""
+
+    target: str
+    matrix: StoredArray
+    offset: StoredArray
 
 
 class Contribution(Record, frozen=True, tag="contribution"):
@@ -198,66 +221,42 @@ class Contribution(Record, frozen=True, tag="contribution"):
     space: str
     paired_space: str | None
     bits: Bits
-    classes: tuple[ContributedClass, ...]
+    groups: tuple[int, ...]
     claims: tuple[bytes, ...] = ()
     origins: tuple[int, ...] = ()
     """The origin of each claim."""
     is_masked: bool = False
     """Its groups are pieces, whose means must never be sent."""
-
-    @property
-    def groups(self) -> list[int]:
-        return [number for item in self.classes for number in item.groups]
-
-
-class GroupChange(Record, frozen=True, array_like=True):
-    group: int
-    revision: int
-    name: str | None
-    is_paired: bool
+    revision: int = 0
+    """That of its groups. One that has been revised since is no longer sent in it."""
 
 
 class Amendment(Record, frozen=True, tag="amendment"):
-    """An entry that relabels, withdraws, brings back or pairs groups."""
+    """An entry that relabels, withdraws, brings back or pairs groups. It is never sent twice."""
 
-    paired_space: str | None
-    bits: Bits
-    changes: tuple[GroupChange, ...]
-
-    @property
-    def groups(self) -> list[int]:
-        return [change.group for change in self.changes]
+    groups: tuple[int, ...]
 
 
 def read(db: sqlite3.Connection, name: str) -> bytes | None:
-    """Raises ValueError if the record is not as it was written."""
     row = db.execute("SELECT checksum, data FROM records WHERE name = ?", (name,)).fetchone()
     if row is None:
         return None
     checksum, data = row
     if not isinstance(data, bytes) or zlib.crc32(data) != checksum:
-        raise ValueError(f"its {name} record fails its checksum")
+        raise DamagedRowError(f"its {name} record fails its checksum")
     return data
 
 
-def write(db: sqlite3.Connection, name: str, value: Record | bytes) -> None:
+def load(db: sqlite3.Connection, name: str, kind: type[_T]) -> _T | None:
+    data = read(db, name)
+    return decode(data, kind) if data else None
+
+
+def decode(data: bytes, kind: type[_T]) -> _T:
+    with decoding("record"):
+        return msgspec.msgpack.decode(data, type=kind)
+
+
+def write(db: sqlite3.Connection, name: str, value: object) -> None:
     data = value if isinstance(value, bytes) else msgspec.msgpack.encode(value)
     db.execute("REPLACE INTO records VALUES (?, ?, ?)", (name, zlib.crc32(data), data))
-
-
-def to_blob(vector: Floats) -> bytes:
-    return vector.astype("<f4", copy=False).tobytes()
-
-
-def to_rows(blobs: Iterable[bytes]) -> Floats:
-    """[N, D] from at least one stored vector. Raises ValueError if they are damaged."""
-    found = list(blobs)
-    rows = np.frombuffer(b"".join(found), "<f4").reshape(len(found), -1)
-    if not is_in_range(rows):
-        raise ValueError("a stored feature is out of range")
-    return rows
-
-
-def to_vector(blob: bytes) -> Floats:
-    vector: Floats = to_rows([blob])[0]
-    return vector

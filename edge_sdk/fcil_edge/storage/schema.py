@@ -1,73 +1,70 @@
 """The tables of `device.db`, and the migrations that lead to them.
 
-An image's features are in a sum, a sum belongs to a view, a shared view is in a group, and a group
-is sent in an entry. A `class` column holds a `name_key`, and `classes` has its spelling. Vectors
-are little-endian float32, and records are msgpack.
+A `class` column holds the `name_key` of a label as the app gave it, never as the fleet renamed it.
+The module of each table's name says what its rows mean. docs/architecture.md has a picture.
 """
 
+import contextlib
 import sqlite3
 from collections.abc import Callable
 
-from fcil_edge.storage import format_1
+from fcil_edge.storage import counts, format_1, format_3
 
-FORMAT = 3
+FORMAT = 4
 
-_FORMAT_2 = """
-CREATE TABLE records (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL);
-CREATE TABLE classes (class TEXT PRIMARY KEY, name TEXT NOT NULL) WITHOUT ROWID;
-CREATE TABLE origins (id INTEGER PRIMARY KEY, secret BLOB NOT NULL, uses INTEGER NOT NULL);
+_RECORD = """
+CREATE TABLE classes (class TEXT PRIMARY KEY, name TEXT NOT NULL, sharing TEXT) WITHOUT ROWID;
+CREATE TABLE additions (id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL NOT NULL);
 CREATE TABLE images (
-    id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, class TEXT, sum INTEGER, origin INTEGER,
-    subject TEXT, group_number INTEGER, weight REAL);
-CREATE INDEX images_by_sum ON images (sum);
-CREATE INDEX images_by_group ON images (group_number) WHERE group_number IS NOT NULL;
-CREATE TABLE sums (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, view INTEGER NOT NULL, use INTEGER NOT NULL,
-    class TEXT NOT NULL, space TEXT NOT NULL, paired_space TEXT, frames INTEGER NOT NULL,
-    traced INTEGER NOT NULL);
-CREATE INDEX sums_by_view ON sums (view);
--- Apart, since SQLite rewrites a whole row to change one column.
-CREATE TABLE vectors (
-    sum INTEGER PRIMARY KEY REFERENCES sums ON DELETE CASCADE, vector BLOB NOT NULL, paired BLOB);
+    id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, part INTEGER NOT NULL, origin INTEGER,
+    subject TEXT, is_spent INTEGER NOT NULL);
+CREATE INDEX images_by_part ON images (part);
+CREATE INDEX images_by_subject ON images (subject) WHERE subject IS NOT NULL;
+CREATE TABLE parts (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, class TEXT, use INTEGER NOT NULL,
+    addition INTEGER NOT NULL, scene INTEGER, view INTEGER, frames INTEGER NOT NULL,
+    traced INTEGER NOT NULL, group_number INTEGER, weight REAL, pool INTEGER);
+CREATE INDEX parts_by_class ON parts (class, use, addition, scene);
+CREATE INDEX parts_by_scene ON parts (scene, use, view, addition);
+CREATE INDEX parts_by_group ON parts (group_number) WHERE group_number IS NOT NULL;
 CREATE TABLE views (
-    id INTEGER PRIMARY KEY, class TEXT NOT NULL, space TEXT NOT NULL, origin INTEGER,
-    group_number INTEGER, guess TEXT, is_hidden INTEGER NOT NULL DEFAULT 0, signature BLOB);
-CREATE INDEX views_by_class ON views (class, space);
-CREATE INDEX views_by_group ON views (group_number) WHERE group_number IS NOT NULL;
-CREATE TABLE subjects (
-    class TEXT NOT NULL, subject TEXT NOT NULL,
-    view INTEGER NOT NULL REFERENCES views ON DELETE CASCADE,
-    PRIMARY KEY (class, subject)) WITHOUT ROWID;
-CREATE INDEX subjects_by_view ON subjects (view);
+    id INTEGER NOT NULL, space TEXT NOT NULL, class TEXT NOT NULL, scene INTEGER,
+    is_spent INTEGER NOT NULL, guess TEXT, signature BLOB NOT NULL, PRIMARY KEY (id, space));
+CREATE INDEX views_by_class ON views (class, space, id) WHERE length(signature) > 32;
+CREATE INDEX short_views ON views (class, space, id) WHERE length(signature) = 32;
+CREATE INDEX equal_views ON views (substr(signature, 1, 8)) WHERE space GLOB 'vectors:*';
+CREATE INDEX views_by_scene ON views (scene, is_spent);
+CREATE TABLE vectors (
+    kind INTEGER NOT NULL, owner INTEGER NOT NULL, space TEXT NOT NULL, vector BLOB NOT NULL,
+    PRIMARY KEY (kind, owner, space));
+CREATE TABLE counts (
+    counted INTEGER, item INTEGER, class TEXT, images INTEGER, views INTEGER, scenes INTEGER,
+    PRIMARY KEY (counted, item, class)) WITHOUT ROWID
+"""
+_SHARING = """
 CREATE TABLE groups (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL, class TEXT NOT NULL,
-    views INTEGER NOT NULL, images INTEGER NOT NULL, space TEXT NOT NULL, paired_space TEXT,
-    guesses BLOB, delivery INTEGER NOT NULL, task INTEGER, offers INTEGER NOT NULL DEFAULT 0,
-    revision INTEGER NOT NULL DEFAULT 0, is_withdrawn INTEGER NOT NULL DEFAULT 0,
-    is_changed INTEGER NOT NULL DEFAULT 0, former_class TEXT, later_space TEXT,
-    left_out TEXT NOT NULL DEFAULT '', detail TEXT NOT NULL DEFAULT '');
-CREATE INDEX changed_groups ON groups (number) WHERE is_changed;
-CREATE TABLE means (
-    group_number INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE, space TEXT NOT NULL,
-    vector BLOB NOT NULL, PRIMARY KEY (group_number, space));
-CREATE TABLE remainders (
-    group_number INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, space TEXT NOT NULL,
-    views REAL NOT NULL, images INTEGER NOT NULL, vector BLOB NOT NULL);
-CREATE TABLE pairings (
-    image INTEGER PRIMARY KEY REFERENCES images ON DELETE CASCADE, space TEXT NOT NULL,
-    vector BLOB NOT NULL);
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL, views INTEGER NOT NULL,
+    images INTEGER NOT NULL, is_open INTEGER NOT NULL, space TEXT NOT NULL, guesses BLOB,
+    piece BLOB, has_features INTEGER NOT NULL, wanted TEXT, told TEXT, state INTEGER NOT NULL,
+    revision INTEGER NOT NULL, task INTEGER, former_class TEXT);
+CREATE INDEX groups_by_id ON groups (id);
+CREATE INDEX groups_by_state ON groups (state, task);
+CREATE INDEX changed_groups ON groups (state) WHERE wanted IS NOT told;
+CREATE INDEX groups_with_features ON groups (number) WHERE has_features;
+CREATE INDEX groups_taken_back ON groups (former_class) WHERE former_class IS NOT NULL;
+CREATE TABLE verdicts (
+    group_number INTEGER PRIMARY KEY, reason TEXT NOT NULL DEFAULT '',
+    detail TEXT NOT NULL DEFAULT '', last_part INTEGER, batch INTEGER, batch_views INTEGER);
+CREATE INDEX verdicts_by_reason ON verdicts (reason);
+CREATE INDEX verdicts_by_batch ON verdicts (batch)
+"""
+_UNCHANGED_SINCE_FORMAT_2 = """
+CREATE TABLE records (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL);
+CREATE TABLE origins (id INTEGER PRIMARY KEY, secret BLOB NOT NULL, uses INTEGER NOT NULL);
 CREATE TABLE entries (
     number INTEGER PRIMARY KEY, id BLOB NOT NULL, stage INTEGER NOT NULL, task INTEGER,
     record BLOB NOT NULL);
 CREATE INDEX entries_by_stage ON entries (stage, task)
-"""
-
-
-_ADDED_IN_FORMAT_3 = """
-CREATE TABLE pieces (
-    group_number INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, batch INTEGER,
-    batch_views INTEGER, terms BLOB NOT NULL, total BLOB NOT NULL);
-CREATE INDEX pieces_by_batch ON pieces (batch)
 """
 
 
@@ -77,27 +74,41 @@ def _run(db: sqlite3.Connection, script: str) -> None:
         db.execute(statement)
 
 
+def _lay_out_format_4(db: sqlite3.Connection) -> None:
+    _run(db, _RECORD)
+    _run(db, _SHARING)
+
+
 def _from_format_1(db: sqlite3.Connection) -> None:
     format_1.set_tables_aside(db)
-    _run(db, _FORMAT_2)
+    _run(db, _UNCHANGED_SINCE_FORMAT_2)
+    _run(db, format_1.TABLES_OF_FORMAT_2)
     format_1.move_contents(db)
 
 
 def _from_format_2(db: sqlite3.Connection) -> None:
-    _run(db, _ADDED_IN_FORMAT_3)
+    db.execute("CREATE TABLE pieces (group_number INTEGER, batch, batch_views, terms, total)")
+
+
+def _from_format_3(db: sqlite3.Connection) -> None:
+    format_3.set_tables_aside(db)
+    _lay_out_format_4(db)
+    counts.keep(db)
+    format_3.move_contents(db)
 
 
 _MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     1: _from_format_1,
     2: _from_format_2,
+    3: _from_format_3,
 }
 """Each takes a database from its format to the next."""
 
 
 def create(db: sqlite3.Connection) -> None:
     """Lay out a new database, in the caller's transaction."""
-    _run(db, _FORMAT_2)
-    _run(db, _ADDED_IN_FORMAT_3)
+    _run(db, _UNCHANGED_SINCE_FORMAT_2)
+    _lay_out_format_4(db)
     db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
@@ -105,3 +116,15 @@ def migrate_once(db: sqlite3.Connection, found: int) -> None:
     """Take a database of the format `found` to the next, in the caller's transaction."""
     _MIGRATIONS[found](db)
     db.execute(f"PRAGMA user_version = {found + 1}")
+
+
+def damage_in(db: sqlite3.Connection) -> str | None:
+    """What SQLite finds wrong with the file, or that its tables are not these. It reads it all."""
+    (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok" or db.execute("PRAGMA user_version").fetchone() != (FORMAT,):
+        return None if verdict == "ok" else str(verdict)
+    query = "SELECT CAST(sql AS BLOB) FROM sqlite_master"
+    with contextlib.closing(sqlite3.connect(":memory:")) as new:
+        create(new)
+        is_whole = set(new.execute(query)) <= set(db.execute(query))
+    return None if is_whole else "its tables are not as they were made"

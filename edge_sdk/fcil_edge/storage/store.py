@@ -7,11 +7,12 @@ import sqlite3
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from fcil_edge.storage import records
+from fcil_edge.storage.classes import Sharing
+from fcil_edge.storage.damage import DamagedRowError
 from fcil_edge.storage.database import Database
 from fcil_edge.storage.records import FleetRecord, Identity, Record, Spending, StoredCredential
 from fcil_proto.errors import StateError
@@ -19,7 +20,6 @@ from fcil_proto.head import Head
 from fcil_proto.names import name_key
 from fcil_proto.stored.records import load_head, store_head
 
-_R = TypeVar("_R", bound=Record)
 _log = logging.getLogger("fcil_edge")
 
 
@@ -36,8 +36,8 @@ class DeviceStore(Database):
         try:
             with self.transaction() as db:
                 # Not stored yet, so copies of an unused folder each make a secret of their own.
-                self.identity = _read(db, "identity", Identity) or new_identity()
-                self.spending = _read(db, "spending", Spending) or Spending()
+                self.identity = records.load(db, "identity", Identity) or new_identity()
+                self.spending = records.load(db, "spending", Spending) or Spending()
                 self.reread()
         except BaseException:
             self.close()
@@ -46,11 +46,11 @@ class DeviceStore(Database):
     def reread(self) -> None:
         """Take up what the folder's owner has written since."""
         with self.transaction() as db:
-            self.fleet = _read(db, "fleet", FleetRecord) or FleetRecord()
+            self.fleet = records.load(db, "fleet", FleetRecord) or FleetRecord()
             try:
                 data = records.read(db, "head")
                 self.head: Head | None = load_head(data) if data else None
-            except (ValueError, StateError):
+            except (DamagedRowError, StateError):
                 _log.warning("The stored head is damaged. The next sync fetches it again.")
                 self.head = None
 
@@ -91,6 +91,13 @@ class DeviceStore(Database):
         """What the fleet calls a class now, after any rename or merge."""
         return self.fleet.aliases.get(name_key(name), name)
 
+    def current_key(self, name: str) -> str:
+        return name_key(self.current_name(name))
+
+    def is_open_class(self, sharing: Sharing) -> bool:
+        """In a masked fleet, an open class is shared as a blended one is."""
+        return sharing == "open" and self.identity.helper is None
+
     @contextlib.contextmanager
     def changing_predictions(self) -> Iterator[sqlite3.Connection]:
         """A transaction that readers in other processes must take up."""
@@ -102,8 +109,3 @@ class DeviceStore(Database):
         """It differs after each `changing_predictions`."""
         with self.transaction() as db:
             return records.read(db, "predictions")
-
-
-def _read(db: sqlite3.Connection, name: str, kind: type[_R]) -> _R | None:
-    data = records.read(db, name)
-    return msgspec.msgpack.decode(data, type=kind) if data else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from websockets.exceptions import WebSocketException
 
-from fcil_edge.storage.database import DiskFullError
+from fcil_edge.storage.damage import DiskFullError
 from fcil_edge.sync import events, greeting
 from fcil_edge.sync.budget import Account
 from fcil_edge.sync.connect import HANDSHAKE_SECONDS, backoff, fetch_authority, open_link
@@ -200,6 +200,7 @@ class Client:
 
     async def _connect(self) -> None:
         identity, link = self._member.identity, None
+        greeting.check_same_fleet(identity)
         code = greeting.next_code(identity)
         try:
             async with asyncio.timeout(2 * HANDSHAKE_SECONDS):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fcil_edge.storage import pieces
+from fcil_edge.storage import groups, verdicts
 from fcil_edge.storage.records import Identity, Pins, StoredHelper
 from fcil_edge.storage.store import DeviceStore
 from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD, METHOD_NAMES
@@ -108,12 +108,12 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
         return
     with store.transaction() as db:
         # Each helper would unmask the same piece once.
-        if pieces.any_made(db) and (earlier is None or helper.key != earlier.key):
+        if groups.has_pieces(db) and (earlier is None or helper.key != earlier.key):
             raise InputError(
                 "This device has sent pieces to another helper. Give it a code from that one, or "
                 "use a new state folder."
             )
-        pieces.seal_again(db, "refused")
+        verdicts.seal_refused_again(db)
         store.save_identity(replace(store.identity, helper=helper))
 
 

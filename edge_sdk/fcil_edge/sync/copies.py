@@ -1,53 +1,77 @@
 """What becomes of a contribution when a copy of the device's folder has some of its claims."""
 
 import sqlite3
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from fcil_edge.storage import entries, groups, images
-from fcil_edge.storage.records import Contribution, Delivery
+from fcil_edge.storage import classes, entries, groups, images, parts, vectors, views
+from fcil_edge.storage.records import Contribution, GroupState, Use
+from fcil_edge.storage.store import DeviceStore
+from fcil_edge.storage.vectors import Owner
+from fcil_edge.teaching import wanted
 
 
-def undo(db: sqlite3.Connection, record: Contribution, taken: Collection[bytes]) -> None:
+def undo(store: DeviceStore, record: Contribution, taken: Collection[bytes]) -> None:
     """For one that was never sent. The images that only this copy holds can be grouped again."""
-    for group in groups.numbered(db, record.groups):
-        if group.is_changed:  # It was corrected since, so its features are gone.
-            groups.set_delivery(db, [group.number], Delivery.ABANDONED)
-        else:
-            groups.dissolve(db, group.number)
-    images.mark_shared_elsewhere(db, _origins_of(record, taken))
-    entries.give_back_claims(db, record.origins)
+    with store.transaction() as db:
+        for group in groups.numbered(db, record.groups):
+            members = parts.of_group(db, group.number)
+            ids, is_unchanged = [part.id for part in members], group.wanted == group.told
+            if not (is_unchanged and vectors.all_have(db, Owner.PART, ids, record.space)):
+                _abandon(store, [group.number])
+                continue
+            vectors.delete(db, Owner.POOL, {part.pool for part in members if part.pool})
+            free = (p._replace(use=Use.HELD, group=None, weight=None, pool=None) for p in members)
+            parts.update(db, free)
+            views.set_spent(db, {part.view or 0 for part in members}, is_spent=False)
+            groups.delete(db, group.number)
+        _spend_held(store, _origins_of(record, taken))
+        entries.give_back_claims(db, record.origins)
 
 
 def own_part(
-    db: sqlite3.Connection, record: Contribution, taken: Collection[bytes]
+    store: DeviceStore, record: Contribution, taken: Collection[bytes]
 ) -> Contribution | None:
     """For one that was sent before a restore: its groups that have none of the copy's images.
 
     The others are abandoned. Their means have left the device, so their images can be in no other
     group: the difference of the two would isolate a few.
     """
-    lost, origins = _origins_of(record, taken), images.origins_in_groups(db, record.groups)
-    images.mark_shared_elsewhere(db, lost)
-    own = {number: found for number, found in origins.items() if found.isdisjoint(lost)}
-    groups.set_delivery(db, set(record.groups) - own.keys(), Delivery.ABANDONED)
+    lost = _origins_of(record, taken)
+    with store.transaction() as db:
+        _spend_held(store, lost)
+        origins = {number: _origins_in(db, number) for number in record.groups}
+        own = {number: found for number, found in origins.items() if found.isdisjoint(lost)}
+        _abandon(store, origins.keys() - own.keys())
     if not own:
         return None
-    classes = (
-        replace(item, groups=tuple(number for number in item.groups if number in own))
-        for item in record.classes
-    )
     needed = set().union(*own.values())
     claims = {o: c for o, c in zip(record.origins, record.claims, strict=True) if o in needed}
-    return replace(
-        record,
-        classes=tuple(item for item in classes if item.groups),
-        claims=tuple(claims.values()),
-        origins=tuple(claims),
-    )
+    return replace(record, groups=tuple(own), claims=tuple(claims.values()), origins=tuple(claims))
+
+
+def _origins_in(db: sqlite3.Connection, group: int) -> set[int]:
+    members = (part.id for part in parts.of_group(db, group))
+    return {origin for *_, origin in images.in_parts(db, members)}
+
+
+def _abandon(store: DeviceStore, numbers: Collection[int]) -> None:
+    with store.transaction() as db:
+        groups.set_state(db, numbers, GroupState.ABANDONED)
+        wanted.refresh(store, numbers)
+
+
+def _spend_held(store: DeviceStore, origins: Iterable[int]) -> None:
+    """The copy has shared the held images of these origins, so this one never may."""
+    with store.transaction() as db:
+        spent = images.spend_held(db, origins)
+        views.set_spent(db, spent)
+        for key, scene in {(row.key, row.scene) for row in views.numbered(db, spent)}:
+            is_open = store.is_open_class(classes.sharing_of(db, key))
+            parts.settle_use(db, "scene = ?", scene, is_open=is_open)
 
 
 def _origins_of(record: Contribution, claims: Collection[bytes]) -> set[int]:
-    wanted, pairs = set(claims), zip(record.origins, record.claims, strict=True)
-    return {origin for origin, claim in pairs if claim in wanted}
+    taken, pairs = set(claims), zip(record.origins, record.claims, strict=True)
+    return {origin for origin, claim in pairs if claim in taken}

@@ -1,82 +1,120 @@
-"""The messages that stored entries are sent as. An entry always gives the same content."""
+"""The messages that ledger entries are sent as. Their vectors come from `teaching.outgoing`."""
 
-import sqlite3
+from collections.abc import Sequence
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
-from fcil_edge.storage import groups, pieces
-from fcil_edge.storage.entries import Entry
-from fcil_edge.storage.records import Amendment, ContributedClass, Contribution
-from fcil_proto.arrays import Array
-from fcil_proto.messages import Amend, Change, Contribute, Groups, LedgerEntry, Piece, Pool
+import numpy as np
+
+from fcil_edge.storage import classes
+from fcil_edge.storage.groups import Group
+from fcil_edge.storage.records import Contribution
+from fcil_edge.storage.store import DeviceStore
+from fcil_edge.teaching import outgoing
+from fcil_proto.arrays import Array, Bits
+from fcil_proto.messages import Amend, Change, Contribute, Groups, Pool
 
 if TYPE_CHECKING:
     from fcil_edge.sync.sealing import Sealer
 
 
-def message_of(
-    db: sqlite3.Connection, entry: Entry, receipt: bytes, sealer: "Sealer | None" = None
-) -> LedgerEntry:
-    """In a masked fleet, and only there, it needs a `sealer`."""
-    record = entry.record
-    if isinstance(record, Amendment):
-        return Amend(entry.id, _changes(db, record, sealer), record.paired_space, receipt)
-    if record.is_masked or sealer:
-        assert record.is_masked
-        assert sealer is not None
-        return Pool(entry.id, _pieces(db, record, sealer), receipt, record.claims)
+def _sealer(store: DeviceStore) -> "Sealer":
+    from fcil_edge.sync.sealing import Sealer  # It needs the `masked` extra.
+
+    assert store.identity.helper is not None
+    return Sealer(store.identity.helper)
+
+
+def pool(
+    store: DeviceStore, entry_id: bytes, record: Contribution, offered: Sequence[Group]
+) -> tuple[Pool | None, list[list[Group]]]:
+    """With those of `offered` whose sums may be sent. Returns them too, as one list."""
+    sealer = _sealer(store)
+    found = [(group, piece) for group in offered if (piece := outgoing.piece_of(store, group))]
+    if not found:
+        return None, []
+    pieces = tuple(sealer.piece(*item) for item in found)
+    message = Pool(entry_id, pieces, store.fleet.receipt, record.claims, record.revision)
+    return message, [[group for group, _ in found]]
+
+
+def contribution(
+    store: DeviceStore,
+    entry_id: bytes,
+    record: Contribution,
+    offered: Sequence[Group],
+    *,
+    with_scores: bool,
+) -> tuple[Contribute | None, list[list[Group]]]:
+    """With those of `offered` whose means may be sent. Returns them too, as it lists them."""
+    spaces = list(filter(None, (record.space, record.paired_space)))
     guessed: dict[str, int] = {}
-    classes = tuple(_groups(db, record, item, guessed) for item in record.classes)
-    spaces = record.space, classes, record.paired_space
-    return Contribute(entry.id, *spaces, receipt, record.claims, tuple(guessed))
+    items, listed = [], []
+    for key, same_class in groupby(offered, lambda group: group.wanted or ""):
+        found = ((group, outgoing.means_of(store, group)) for group in same_class)
+        own = [(group, means) for group, means in found if means.keys() >= set(spaces)]
+        if own:
+            rows = (np.array([means[space] for _, means in own]) for space in spaces)
+            arrays = [Array.of(means, record.bits) for means in rows]
+            listed.append([group for group, _ in own])
+            items.append(_groups(store, key, listed[-1], arrays, guessed if with_scores else None))
+    if not items:
+        return None, []
+    message = Contribute(
+        entry_id,
+        record.space,
+        tuple(items),
+        record.paired_space,
+        store.fleet.receipt,
+        record.claims,
+        tuple(guessed),
+        revision=record.revision,
+    )
+    return message, listed
 
 
 def _groups(
-    db: sqlite3.Connection, record: Contribution, item: ContributedClass, guessed: dict[str, int]
+    store: DeviceStore,
+    key: str,
+    some: list[Group],
+    means: list[Array],
+    guessed: dict[str, int] | None,
 ) -> Groups:
-    """Names that the head guessed are added to `guessed`, with their positions."""
-    found = groups.numbered(db, item.groups)
-    views, images = tuple(g.views for g in found), tuple(g.images for g in found)
-    guesses = tuple(
-        tuple(
-            number
-            for name, count in group.guesses.items()
-            for number in (guessed.setdefault(name, len(guessed)), count)
-        )
-        for group in found
-    )
-
-    def means(space: str) -> Array:
-        return Array.of(groups.means(db, item.groups, space), record.bits)
-
+    """Names that the head guessed are added to `guessed`. With None, no scores are sent."""
+    views, images = tuple(g.views for g in some), tuple(g.images for g in some)
+    guesses: list[tuple[int, ...]] = []
+    if guessed is not None:
+        for group in some:
+            pairs = [(guessed.setdefault(k, len(guessed)), n) for k, n in group.guesses.items()]
+            guesses.append(tuple(chain.from_iterable(pairs)))
+    with store.transaction() as db:
+        name = classes.name_of(db, key)
     return Groups(
-        item.name,
-        tuple(group.id for group in found),
+        name,
+        tuple(group.id for group in some),
         views,
-        means(record.space),
-        means(record.paired_space) if record.paired_space else None,
+        means[0],
+        means[1] if len(means) > 1 else None,
         images if images != views else (),
-        guesses if any(guesses) else (),
+        tuple(guesses) if any(guesses) else (),
     )
 
 
-def _pieces(db: sqlite3.Connection, record: Contribution, sealer: "Sealer") -> tuple[Piece, ...]:
-    stored = pieces.numbered(db, record.groups)
-    return tuple(
-        sealer.piece(group, stored[group.number], item.name)
-        for item in record.classes
-        for group in groups.numbered(db, item.groups)
-    )
-
-
-def _changes(
-    db: sqlite3.Connection, record: Amendment, sealer: "Sealer | None"
-) -> tuple[Change, ...]:
-    changes, stored = [], pieces.numbered(db, record.groups) if sealer else {}
-    for change, group in zip(record.changes, groups.numbered(db, record.groups), strict=True):
-        paired = seal = None
-        if change.is_paired and record.paired_space:
-            paired = Array.of(groups.means(db, [group.number], record.paired_space)[0], record.bits)
-        if sealer and change.name is not None and group.number in stored:
-            seal = sealer.seal(group, stored[group.number], change.name)
-        changes.append(Change(group.id, change.revision, change.name, paired, seal))
-    return tuple(changes)
+def amendment(
+    store: DeviceStore, entry_id: bytes, some: Sequence[Group], paired_space: str | None, bits: Bits
+) -> Amend:
+    """It tells the fleet what these groups should be now, with any means in `paired_space`."""
+    changes = []
+    with store.transaction() as db:
+        for group in some:
+            name = paired = seal = None
+            if group.wanted and (piece := group.piece) and store.identity.helper:
+                name, seal = piece.name, _sealer(store).seal(group, piece)
+            elif group.wanted:
+                name = classes.name_of(db, group.wanted)
+                if paired_space not in (None, group.space):
+                    mean = outgoing.means_of(store, group).get(paired_space or "")
+                    paired = None if mean is None else Array.of(mean, bits)
+            changes.append(Change(group.id, group.revision, name, paired, seal))
+    has_pairs = any(change.paired for change in changes)
+    return Amend(entry_id, tuple(changes), paired_space if has_pairs else None, store.fleet.receipt)

@@ -10,6 +10,8 @@ from fcil_proto.errors import InputError, RefusedError
 from fcil_proto.joincode import JoinCode, to_url
 from fcil_proto.messages import MASKED_SUMS, Credential, Hello, Refusal, Welcome
 
+_OTHER_FLEET = "This device belongs to another fleet. Use a new state folder for this one."
+
 
 def with_code(identity: Identity, join: str | None, address: str | None) -> Identity:
     """With a code that has not been given before, and then any new address."""
@@ -17,7 +19,7 @@ def with_code(identity: Identity, join: str | None, address: str | None) -> Iden
         code = JoinCode.parse(join)
         code_hash = hashlib.sha256(code.text().encode()).digest()
         if code_hash != identity.code_hash:
-            offered = StoredCode(code.url, code.secret, code.authority, code.hostname)
+            offered = StoredCode(code.url, code.secret, code.authority, code.hostname, code.fleet)
             identity = replace(identity, offered=offered, code_hash=code_hash)
             # A member keeps its pins: a new code is no way for an aggregator to get more.
             if not (identity.code and identity.pins):
@@ -38,12 +40,27 @@ def next_code(identity: Identity) -> JoinCode:
         raise InputError(
             "This device has joined no fleet. Give it a code from `aggregator invite`."
         )
-    return JoinCode(*astuple(identity.next_code))
+    code = identity.next_code
+    return JoinCode(code.url, code.secret, code.authority, code.hostname)
 
 
-def hello(
-    identity: Identity, receipt: bytes, have: bytes, name: str, features: tuple[str, ...]
-) -> Hello:
+def check_same_fleet(identity: Identity) -> None:
+    """Raises RefusedError if a member has been given a code that is not known to be its fleet's.
+
+    Its credential must go to no other. Where an id is lacking, the address or the authority tells.
+    """
+    known, offered = identity.code, identity.offered
+    if known is None or offered is None:
+        return
+    if known.fleet and offered.fleet:
+        is_same = known.fleet == offered.fleet
+    else:
+        is_same = known.url == offered.url or b"" != known.authority == offered.authority
+    if not is_same:
+        raise RefusedError("unauthorised", _OTHER_FLEET)
+
+
+def hello(identity: Identity, receipt: bytes, have: bytes, features: tuple[str, ...]) -> Hello:
     assert identity.next_token is not None
     # A member of one fleet shows no invitation to another: its ledger belongs to the first.
     is_member = identity.credential.voucher is not None
@@ -55,7 +72,7 @@ def hello(
         parent=Credential(*astuple(identity.parent)) if identity.parent else None,
         connections=identity.connections,
         receipt=receipt,
-        name=name,
+        name=identity.name,
         features=(*features, MASKED_SUMS),
         have=have,
     )
@@ -71,7 +88,9 @@ def welcomed(identity: Identity, welcome: Welcome, authority: bytes) -> Identity
         next_token=None,
         parent=None,
         connections=identity.connections + 1,
-        code=replace(identity.next_code, secret=b""),
+        code=replace(
+            identity.next_code, secret=b"", fleet=identity.next_code.fleet or welcome.fleet
+        ),
         offered=None,
         authority=authority,
     )
@@ -92,6 +111,5 @@ def after_refusal(identity: Identity, code: str) -> Identity:
 
 def refusal_error(identity: Identity, refusal: Refusal) -> RefusedError:
     if identity.credential.voucher is not None and refusal.code == "unauthorised":
-        reason = "This device belongs to another fleet. Use a new state folder for this one."
-        return RefusedError(refusal.code, reason)
+        return RefusedError(refusal.code, _OTHER_FLEET)
     return RefusedError(refusal.code, refusal.reason)

@@ -74,7 +74,7 @@ class LedgerExchange:
             return Whiten()
         if entry := self._outbox.next_entry(plan, self._refused):
             return entry
-        if space := self._outbox.space_to_translate():
+        if space := self._outbox.space_to_map():
             return Translate(space)
         self._is_due = False
         return None

@@ -14,6 +14,7 @@ from fcil_proto.messages import (
     LedgerEntry,
     Plan,
     Refusal,
+    Review,
     Standing,
     Translation,
     Whitening,
@@ -39,7 +40,7 @@ class Outbox(Protocol):
         """Have `next_entry` offer the groups for which there was no room."""
 
     def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | LedgerEntry | None:
-        """The next to send, but for the ids in `skip`. It is the same until it is answered."""
+        """The next to send that is not in `skip`. A contribution is sent until it is answered."""
 
     def settle_claim(self, claim: Claim, taken: Collection[bytes]) -> None: ...
 
@@ -60,9 +61,10 @@ class Outbox(Protocol):
     def release_features(self, before_task: int) -> None:
         """No round can use the features of earlier tasks."""
 
-    def space_to_translate(self) -> str | None: ...
+    def space_to_map(self) -> str | None:
+        """An earlier space whose features the device's own head needs a map for."""
 
-    def translate(self, space: str, translation: Translation) -> None: ...
+    def save_map(self, space: str, translation: Translation) -> None: ...
 
     # Only in a masked fleet
 
@@ -72,9 +74,6 @@ class Outbox(Protocol):
     def needs_whitening(self, plan: Plan) -> bool: ...
 
     def save_whitening(self, whitening: Whitening) -> None: ...
-
-    def pieces_without_batch(self) -> Sequence[bytes]:
-        """The ids of those to ask about in a `Review`."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,9 @@ class Member(Protocol):
 
     def save_head(self, head: Head) -> None: ...
 
-    def save_standing(self, standing: Standing) -> None: ...
+    def review(self, plan: Plan) -> Review: ...
+
+    def save_standing(self, standing: Standing, asked: Review) -> None: ...
 
     def save_held_back(self, reason: str) -> None: ...
 

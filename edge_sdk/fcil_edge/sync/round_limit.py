@@ -2,27 +2,18 @@
 
 import hashlib
 import sqlite3
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from fcil_edge.storage import records
-from fcil_edge.teaching.grouping import ViewSums
+from fcil_edge.teaching.outgoing import RoundGroup
 from fcil_learning.methods.base import Arrays, Method
 from fcil_proto.arrays import Array
 from fcil_proto.head import Head
 from fcil_proto.messages import Recipe
 
 RECORD = "rounds"
-
-
-class RoundGroup(NamedTuple):
-    """A shared group whose features are still kept, and its class's row in a round's head."""
-
-    row: int
-    number: int
-    views: list[ViewSums]
 
 
 class _LastUpdate(records.Record, frozen=True):
@@ -88,8 +79,7 @@ def with_loss_hidden(db: sqlite3.Connection, arrays: Arrays, *, is_scoring: bool
 
 
 def _last_update(db: sqlite3.Connection) -> _LastUpdate:
-    data = records.read(db, RECORD)
-    return msgspec.msgpack.decode(data, type=_LastUpdate) if data else _LastUpdate()
+    return records.load(db, RECORD, _LastUpdate) or _LastUpdate()
 
 
 def _if_enough(chosen: list[RoundGroup], least: int) -> list[RoundGroup]:

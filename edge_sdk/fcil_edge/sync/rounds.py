@@ -2,9 +2,7 @@
 
 import logging
 import math
-import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol, runtime_checkable
 
@@ -15,8 +13,8 @@ from fcil_edge.storage.queries import pages
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.sync import round_limit
 from fcil_edge.sync.events import AnswerRound
-from fcil_edge.sync.round_limit import RoundGroup
-from fcil_edge.teaching.grouping import ViewSums, view_means
+from fcil_edge.teaching import outgoing
+from fcil_edge.teaching.outgoing import FeaturesGoneError, RoundGroup
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Arrays, Examples, Method
 from fcil_learning.scaling import Scaling, standardised
@@ -24,7 +22,6 @@ from fcil_proto.arrays import Array, Floats
 from fcil_proto.errors import InputError
 from fcil_proto.head import Head
 from fcil_proto.messages import Plan, Train, TrainNetwork, Update
-from fcil_proto.names import name_key
 from fcil_proto.vectors import vector_name
 
 _log = logging.getLogger("fcil_edge")
@@ -49,10 +46,6 @@ class NetworkTrainer(Protocol):
         """The trained arrays, or None to sit the round out."""
 
 
-class _FeaturesDeletedError(Exception):
-    """The task closed, or the app took images back, while a round was reading them."""
-
-
 class Rounds:
     """With `on_heads` false, the device sits out all rounds but those of its `trainer`."""
 
@@ -67,8 +60,8 @@ class Rounds:
         method = self._method(plan)
         if method is None or not plan.spaces:
             return False
-        with self._store.transaction() as db:
-            return groups.count_round_views(db, plan.spaces[0]) >= method.least_views(self._floor)
+        found = outgoing.round_groups(self._store, plan.spaces[0])
+        return sum(len(views) for _, views in found) >= method.least_views(self._floor)
 
     def answer(self, asked: AnswerRound) -> Update:
         """It may take long, and any thread may call it."""
@@ -78,7 +71,7 @@ class Rounds:
                 return Update(request.token, self._train_network(request))
             assert asked.head is not None
             return Update(request.token, self._train_head(request, asked.head, asked.plan))
-        except _FeaturesDeletedError:
+        except FeaturesGoneError:
             return Update(request.token)
         finally:
             self.cpu_seconds += time.thread_time() - started
@@ -100,7 +93,7 @@ class Rounds:
             return {}
         least = method.least_views(self._floor)
         with self._store.transaction() as db:
-            found = self._groups_in(db, head)
+            found = self._groups_in(head)
             chosen = round_limit.admit(db, method, head, request.recipe, found, least)
         if not chosen:
             return {}
@@ -114,20 +107,23 @@ class Rounds:
             views = list(views)
         examples = Examples(views, labels, sizes)
         arrays = method.answer(request.recipe, head, examples, self._floor)
-        if method.most_scorings is None or not arrays:
-            return arrays
-        is_scoring = method.is_scoring(request.recipe)
         with self._store.transaction() as db:
+            if not all(g.has_features for g in groups.numbered(db, [g.number for g in chosen])):
+                raise FeaturesGoneError
+            if method.most_scorings is None or not arrays:
+                return arrays
+            is_scoring = method.is_scoring(request.recipe)
             return round_limit.with_loss_hidden(db, arrays, is_scoring=is_scoring)
 
-    def _groups_in(self, db: sqlite3.Connection, head: Head) -> list[RoundGroup]:
+    def _groups_in(self, head: Head) -> list[RoundGroup]:
         """Those that the fleet has in an open task, in the order of the head's rows."""
-        rows = {name_key(self._store.current_name(n)): row for row, n in enumerate(head.names)}
-        found: defaultdict[tuple[int, int], dict[int, ViewSums]] = defaultdict(dict)
-        for key, number, view, sum_id, frames in groups.round_sums(db, head.space):
-            if key in rows:
-                found[rows[key], number].setdefault(view, []).append((sum_id, frames))
-        return [RoundGroup(*place, list(found[place].values())) for place in sorted(found)]
+        key_of = self._store.current_key
+        rows = {key_of(name): row for row, name in enumerate(head.names)}
+        return sorted(
+            RoundGroup(rows[key], group.number, views)
+            for group, views in outgoing.round_groups(self._store, head.space)
+            if (key := key_of(group.wanted or "")) in rows
+        )
 
     def _train_network(self, request: TrainNetwork) -> Arrays:
         if self._trainer is None:
@@ -163,13 +159,10 @@ class _SharedViews:
 
     def __init__(self, store: DeviceStore, head: Head, chosen: list[RoundGroup]) -> None:
         self._store, self._head, self._scaling = store, head, Scaling.of(head)
-        self._sums = [view for group in chosen for view in group.views]
+        self._views = [view for group in chosen for view in group.views]
 
     def __iter__(self) -> Iterator[Floats]:
-        for page in pages(self._sums, _PAGE):
+        for page in pages(self._views, _PAGE):
             with self._store.transaction() as db:
-                try:
-                    means = list(view_means(db, self._head.space, self._head.transform, page))
-                except KeyError:
-                    raise _FeaturesDeletedError from None
+                means = list(outgoing.view_means(db, self._head.space, self._head.transform, page))
             yield from (standardised(rows, self._scaling) for rows in means)

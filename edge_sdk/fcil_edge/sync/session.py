@@ -60,7 +60,6 @@ class State(enum.Enum):
 class Preferences:
     """`pace` is the fewest seconds between heads that no sync waits for. None fetches no such."""
 
-    name: str = ""
     pace: float | None = 0.0
     features: tuple[str, ...] = ()
 
@@ -113,7 +112,7 @@ class ClientSession:
         member.save_identity(identity)
         have = self._link_head.digests if self._link_head else b""
         self.state = State.GREETING
-        hello = greeting.hello(identity, member.outbox.receipt, have, wanted.name, wanted.features)
+        hello = greeting.hello(identity, member.outbox.receipt, have, wanted.features)
         return [Send(hello)]
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -204,7 +203,7 @@ class ClientSession:
                 self._ledger.on_ack(asked, answer)
                 self._ready_for = self._released_before = None
             case m.Translate(space), m.Translation():
-                self._member.outbox.translate(space, answer)
+                self._member.outbox.save_map(space, answer)
             case m.Whiten(), m.Whitening():
                 self._member.outbox.save_whitening(answer)
             case (m.Ready() | m.Poll()) as asked, m.Status():
@@ -213,8 +212,8 @@ class ClientSession:
                 else:
                     self._must_poll = False
                 self.requests.advance(Stage.POLLING, Stage.WAITING)
-            case m.Review(), m.Standing():
-                self._on_standing(answer)
+            case m.Review() as asked, m.Standing():
+                self._on_standing(answer, asked)
             case m.Pull(), m.Model():
                 self._on_head(answer, now)
             case _:
@@ -242,8 +241,8 @@ class ClientSession:
         else:
             raise RefusedError(refusal.code, refusal.reason)
 
-    def _on_standing(self, standing: m.Standing) -> None:
-        self._member.save_standing(standing)
+    def _on_standing(self, standing: m.Standing, asked: m.Review) -> None:
+        self._member.save_standing(standing, asked)
         self._reviewed_edition = self.notice.edition
         self._ledger.offer_again()
 
@@ -315,8 +314,8 @@ class ClientSession:
             self._released_before = notice.rounds_from
         if notice.edition != self._reviewed_edition:
             if notice.edition:
-                return m.Review(tuple(member.outbox.pieces_without_batch()) if plan.masking else ())
-            self._on_standing(m.Standing(0))
+                return member.review(plan)
+            self._on_standing(m.Standing(0), m.Review())
         decided, head = self.requests.decided(notice.tasks), member.head
         is_stuck = self._extractors.lacks_fleets(plan)
         if notice.tag and (head is None or head.model.tag != notice.tag) and not is_stuck:

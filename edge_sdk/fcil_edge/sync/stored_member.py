@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from fcil_edge.storage import groups, pairings
+from fcil_edge.storage import groups, vectors
 from fcil_edge.storage.extractor_cache import ExtractorCache
 from fcil_edge.storage.records import Identity, StoredPlan
 from fcil_edge.storage.store import DeviceStore
@@ -11,12 +11,11 @@ from fcil_edge.sync.consent import Consent
 from fcil_edge.sync.member import Equipment
 from fcil_edge.sync.rounds import Rounds
 from fcil_edge.sync.stored_outbox import StoredOutbox
-from fcil_edge.teaching import vector_space
+from fcil_edge.teaching import standing, vector_space
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.standing import apply_standing
-from fcil_proto.errors import ExtractorError
+from fcil_proto.errors import ExtractorError, ProtocolError
 from fcil_proto.head import Head
-from fcil_proto.messages import ExtractorFile, Plan, Standing
+from fcil_proto.messages import ExtractorFile, Plan, Review, Standing
 from fcil_proto.vectors import vector_name
 
 
@@ -50,11 +49,14 @@ class StoredMember:
 
     def save_plan(self, plan: Plan) -> None:
         stored = msgspec.convert(plan, StoredPlan, from_attributes=True)
+        if self._store.fleet.plan and plan.transform != self._store.fleet.transform:
+            # A second mean of a group's images, through another transform, would say more of them.
+            raise ProtocolError("The aggregator has changed the transform of its features.")
         self._store.save_identity(self._consent.agreed(self._store.identity, plan))
         with self._store.transaction() as db:
             if stored != self._store.fleet.plan:
                 self._store.save_fleet(replace(self._store.fleet, plan=stored))
-                pairings.keep_only(db, stored.new_space)
+                vectors.drop_image_vectors(db, but_for=stored.new_space)
                 self._classifier.invalidate_on_commit()
 
     def save_head(self, head: Head) -> None:
@@ -63,9 +65,12 @@ class StoredMember:
             groups.forget_former_classes(db, head.model.tasks)
             self._classifier.invalidate_on_commit()
 
-    def save_standing(self, standing: Standing) -> None:
+    def review(self, plan: Plan) -> Review:
+        return standing.review(self._store, is_masked=plan.masking is not None)
+
+    def save_standing(self, answer: Standing, asked: Review) -> None:
         with self._store.transaction():
-            apply_standing(self._store, standing)
+            standing.apply_standing(self._store, answer, asked)
             self._classifier.invalidate_on_commit()
 
     def save_held_back(self, reason: str) -> None:

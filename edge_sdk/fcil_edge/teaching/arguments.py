@@ -14,7 +14,9 @@ import numpy as np
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import is_single_image
 from fcil_edge.inference.providers import Provider
+from fcil_edge.storage.classes import SHARINGS, Sharing
 from fcil_edge.storage.extractor_cache import ExtractorSource
+from fcil_edge.teaching.results import Addition
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError
@@ -95,6 +97,20 @@ def subject(value: object) -> str | None:
             f"subject must be text of 1 to {_SUBJECT_LENGTH} characters, not {_shown(value)}."
         )
     return value.encode(errors="backslashreplace").decode()
+
+
+def sharing(value: Any) -> Sharing:
+    if not isinstance(value, str) or value not in SHARINGS:
+        choices = ", ".join(map(repr, SHARINGS))
+        raise InputError(f"sharing must be one of {choices}, not {_shown(value)}.")
+    return SHARINGS[SHARINGS.index(value)]
+
+
+def addition(value: object) -> int:
+    """The number of an addition, from that or from an `Addition`."""
+    if value is None:
+        raise InputError("addition is None, as it is after a call that learned no new image.")
+    return whole_number("addition", value.id if isinstance(value, Addition) else value, 1, 2**62)
 
 
 def class_list(value: object) -> list[str] | None:

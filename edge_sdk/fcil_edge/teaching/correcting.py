@@ -1,18 +1,36 @@
-"""One call of `correct` or `unlearn`."""
+"""One call of `correct` or `unlearn`, and the count of what leaves the fleet with any change."""
 
+import sqlite3
 from collections import Counter
+from collections.abc import Iterable
 
-from fcil_edge.storage import groups, images, pieces
+from fcil_edge.storage import groups, images, verdicts
 from fcil_edge.storage.images import KnownImage
+from fcil_edge.storage.parts import Part
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import withdrawal
+from fcil_edge.teaching import removal
 from fcil_edge.teaching.frames import Frame, FrameSource, Item, in_batches
-from fcil_edge.teaching.learning import put_in_classes
+from fcil_edge.teaching.learning import again, put_in_classes
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.placement import NewFrame
 from fcil_edge.teaching.results import Changed, ChangeError
 from fcil_proto.names import name_key
+
+
+def frames_by_group(some: Iterable[Part]) -> Counter[int]:
+    """How many frames these parts have in each group that stands."""
+    named: Counter[int] = Counter()
+    for part in some:
+        if part.group and part.use == Use.GROUPED:
+            named[part.group] += part.frames
+    return named
+
+
+def count_others(db: sqlite3.Connection, result: Changed, named: Counter[int]) -> None:
+    """Note in `result` what left the fleet with the images that were `named` in each group."""
+    gone = [group for group in groups.numbered(db, list(named)) if group.wanted is None]
+    result.others_withdrawn = sum(max(group.images - named[group.number], 0) for group in gone)
+    result.other_views_withdrawn = verdicts.other_views(db, named)
 
 
 class ChangeCall:
@@ -27,16 +45,12 @@ class ChangeCall:
     def run(self, source: FrameSource) -> Changed:
         """Raises ChangeError at the end, if any image could not be changed."""
         frames = source.frames(self._is_wanted, self._result.failed)
-        try:
-            in_batches(frames, self._change_batch, is_stream=source.is_stream)
-        finally:
-            self._settle_groups()
+        in_batches(frames, self._change_batch, is_stream=source.is_stream)
+        with self._store.transaction() as db:
+            count_others(db, self._result, self._named)
         if self._result.failed:
             raise ChangeError(self._result)
         return self._result
-
-    def _key(self, item: Item) -> str:
-        return name_key(self._store.current_name(item.name))
 
     def _is_wanted(self, item: Item) -> bool:
         with self._store.transaction() as db:
@@ -48,14 +62,14 @@ class ChangeCall:
             self._result.unknown += 1
             return False
         # Naming an image of a withdrawn group counts towards bringing that group back.
-        is_awaited = known.is_withdrawn and not known.has_own_features
-        if self._relabel and known.key == self._key(item) and not is_awaited:
+        if self._relabel and known.key == name_key(item.name) and not known.is_awaited:
             self._result.unchanged += 1
             return False
         if known.is_untraced:
             self._result.failed.append(
                 f"{item.description} was shared by an earlier fcil, which did not record its "
-                f"group. Take back its whole class with `unlearn_class({known.key!r})`."
+                f"group. Change its whole class, {known.key!r}, with `rename_class` or "
+                "`unlearn_class`."
             )
             return False
         return True
@@ -71,31 +85,14 @@ class ChangeCall:
                 if self._needs_change(frame.item, found.get(image))
             ]
             if self._relabel:
-                moved = [
-                    NewFrame(frame, self._key(frame.item), k.subject, k.use == Use.PRIVATE, k)
-                    for k, frame in named
-                ]
-                put_in_classes(store, self._classifier, moved)
+                put_in_classes(store, self._classifier, [again(frame, k) for k, frame in named])
             elif named:
-                withdrawal.take_out(store, named)
-                for known, _ in named:
-                    images.forget(db, known)
-                images.drop_unused_names(db)
+                removal.unlearn(store, named)
                 self._classifier.invalidate_on_commit()
         self._result.changed += len(named)
         self._result.unchanged += len(batch) - len(distinct)
         self._named.update(
-            known.group
-            for known, _ in named
-            if known.group and (not known.is_withdrawn or known.group in self._named)
-        )
-
-    def _settle_groups(self) -> None:
-        """A group that all of its images have followed to one label stands. The rest are gone."""
-        with self._store.transaction() as db:
-            gone = [item for item in groups.numbered(db, list(self._named)) if item.is_withdrawn]
-            groups.delete_features(db, [group.number for group in gone])
-            self._result.other_views_withdrawn = pieces.other_views(db, self._named)
-        self._result.others_withdrawn = sum(
-            max(group.images - self._named[group.number], 0) for group in gone
+            part.group
+            for part in (known.part for known, _ in named)
+            if part.group and (part.use == Use.GROUPED or part.group in self._named)
         )

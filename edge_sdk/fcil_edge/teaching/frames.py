@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from fcil_edge.inference.extractor import Extractor
@@ -28,18 +28,18 @@ class Item(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """`paired` are the same image's raw features from the other extractor of an upgrade."""
+    """`vectors` are its raw features by space: the device's own and, in an upgrade, the other."""
 
     item: Item
-    space: str
-    vector: Floats
-    paired_space: str | None = None
-    paired: Floats | None = None
+    vectors: Mapping[str, Floats]
 
-    def vector_in(self, space: str | None) -> Floats | None:
-        if space == self.space:
-            return self.vector
-        return self.paired if space == self.paired_space else None
+    @property
+    def space(self) -> str:
+        return next(iter(self.vectors))
+
+    @property
+    def vector(self) -> Floats:
+        return self.vectors[self.space]
 
 
 class FrameSource(Protocol):
@@ -63,7 +63,7 @@ class ImageFrames:
         self._extractor, self._other = extractors
 
     def frames(self, is_wanted: Callable[[Item], bool], failed: list[str]) -> Iterator[Frame]:
-        waiting: deque[tuple[Item, Floats | None]] = deque()
+        waiting: deque[tuple[Item, dict[str, Floats]]] = deque()
         stopped: list[Exception] = []
 
         def wanted_images() -> Iterator[ImageSource]:
@@ -72,8 +72,7 @@ class ImageFrames:
                     try:
                         item = Item(position, _describe(image, position), fingerprint(image), name)
                         if is_wanted(item):
-                            paired = self._other.embed([image])[0] if self._other else None
-                            waiting.append((item, paired))
+                            waiting.append((item, self._in_other_space(image)))
                             yield image
                     except ImageError as error:
                         failed.append(str(error))
@@ -81,36 +80,33 @@ class ImageFrames:
                 stopped.append(error)
 
         space = self._extractor.info.space
-        other_space = self._other.info.space if self._other else None
         for vector in self._extractor.stream(wanted_images()):
-            item, paired = waiting.popleft()
+            item, other = waiting.popleft()
             if isinstance(vector, ImageError):
                 failed.append(str(vector))
             else:
-                yield Frame(item, space, vector, other_space, paired)
+                yield Frame(item, {space: vector} | other)
         if stopped:
             raise stopped[0]
 
+    def _in_other_space(self, image: ImageSource) -> dict[str, Floats]:
+        return {self._other.info.space: self._other.embed([image])[0]} if self._other else {}
+
 
 class FeatureFrames:
-    """Equal rows are one image."""
+    """`rows` has the same images' features by space. Equal rows in the first are one image."""
 
     is_stream = False
 
-    def __init__(
-        self, rows: Floats, names: Iterator[str], space: str, paired: tuple[str, Floats] | None
-    ) -> None:
-        self._rows, self._names, self._space, self._paired = rows, names, space, paired
+    def __init__(self, rows: Mapping[str, Floats], names: Iterator[str]) -> None:
+        self._rows, self._names = rows, names
 
     def frames(self, is_wanted: Callable[[Item], bool], failed: list[str]) -> Iterator[Frame]:
-        for position, (row, name) in enumerate(zip(self._rows, self._names)):  # noqa: B905
-            item = Item(
-                position, f"Feature {position}", hashlib.sha256(row.data).digest()[:16], name
-            )
-            if self._paired:
-                yield Frame(item, self._space, row, self._paired[0], self._paired[1][position])
-            else:
-                yield Frame(item, self._space, row)
+        first = next(iter(self._rows.values()))
+        for position, (row, name) in enumerate(zip(first, self._names)):  # noqa: B905
+            digest = hashlib.sha256(row.data).digest()[:16]
+            by_space = {space: rows[position] for space, rows in self._rows.items()}
+            yield Frame(Item(position, f"Feature {position}", digest, name), by_space)
 
 
 def in_batches(

@@ -1,177 +1,162 @@
-"""Turning held views into groups: disjoint, and none below the privacy floor.
+"""Choosing the held views that make the groups of the next contribution."""
 
-In a masked fleet they are pieces, which may be smaller: the helper holds batches to the floor.
-"""
-
-import hashlib
 import sqlite3
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from itertools import chain, islice
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from fcil_edge.storage import groups, images, pieces, views
-from fcil_edge.storage.groups import NewGroup
-from fcil_edge.storage.queries import pages
-from fcil_edge.storage.records import ContributedClass, to_rows
-from fcil_edge.storage.views import HeldClass
+from fcil_edge.storage import additions, classes, counts, held, images, vectors
+from fcil_edge.storage.counts import Counted
+from fcil_edge.storage.groups import Group
+from fcil_edge.storage.held import Choice
+from fcil_edge.storage.records import Use
+from fcil_edge.storage.store import DeviceStore
+from fcil_edge.storage.vectors import Owner
+from fcil_edge.teaching import outgoing
+from fcil_edge.teaching.outgoing import ViewParts
 from fcil_edge.teaching.piece_maker import PieceMaker
 from fcil_proto import limits
-from fcil_proto.arrays import Floats
-from fcil_proto.head import transform
-from fcil_proto.messages import SHORT_ID_BYTES, Plan, Transform
+from fcil_proto.messages import Plan
 
-_PART_VIEWS = 512
-"""A class with twice as many held views is grouped in several parts, which bounds memory."""
+_VIEWS_AT_ONCE = 512
+"""A class with twice as many held views is grouped this many at a time, which bounds memory."""
 _CONTRIBUTION_BYTES = 128 * 1024
 """A contribution is closed past this size, so a cut link loses little."""
 _CONTRIBUTION_VIEWS = 4096
 """Or past this many views, which bounds its claims."""
-_PAGE_SUMS = 64
-"""Features that are in memory at once."""
+_GROUP_OVERHEAD = 32
 
-ViewSums = list[tuple[int, int]]
-"""The id and the frames of each of a view's sums."""
+Spaces = tuple[str, ...]
+"""A group's space and, during an upgrade, the one that it is paired in."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grouped:
     """Groups for one contribution, and the origins of their images."""
 
-    space: str
-    paired_space: str | None
-    classes: tuple[ContributedClass, ...]
-    group_ids: list[bytes]
-    origins: set[int]
+    spaces: Spaces
+    groups: list[Group] = field(default_factory=list)
+    origins: set[int] = field(default_factory=set)
 
 
-def view_means(
-    db: sqlite3.Connection, space: str, kind: Transform, sums: Sequence[ViewSums]
-) -> Iterator[Floats]:
-    """The mean of each view's transformed frames, as pages [views, D]."""
-    for page in pages(sums, max(1, _PAGE_SUMS // max(map(len, sums)))):
-        yield _page_means(db, space, kind, page)
+class _Ready(NamedTuple):
+    """Held views of one class that may be grouped with each other."""
 
-
-def _page_means(
-    db: sqlite3.Connection, space: str, kind: Transform, page: list[ViewSums]
-) -> Floats:
-    ids, frames = zip(*(pair for own in page for pair in own), strict=True)
-    blobs = views.vectors_in(db, space, ids)
-    rows = transform(to_rows(blobs[sum_id] for sum_id in ids), kind)
-    if len(ids) == len(page):
-        return rows
-    starts = np.cumsum([0, *map(len, page[:-1])])
-    weights = np.array(frames, np.float32)[:, None]
-    means: Floats = np.add.reduceat(rows * weights, starts) / np.add.reduceat(weights, starts)
-    return means
+    key: str
+    is_open: bool
+    views: list[ViewParts]
 
 
 class Grouping:
-    """Makes the groups of the next contribution, in the caller's transaction.
+    """Groups what was held when `last_part` was the last, a contribution at a time."""
 
-    With `frugal`, it makes a single group, of the oldest views, for a disk that is nearly full.
-    """
+    def __init__(self, store: DeviceStore, plan: Plan, floor: int, last_part: int) -> None:
+        self.plan = plan
+        self._store, self._floor, self._last_part = store, floor, last_part
+        self._finished: set[tuple[Spaces, str]] = set()
 
-    def __init__(
-        self, db: sqlite3.Connection, plan: Plan, floor: int, salt: bytes, *, frugal: bool
-    ) -> None:
-        self._db, self._plan, self._floor, self._salt = db, plan, floor, salt
-        self._frugal = frugal
-        self._pieces: PieceMaker | None = None
-        self._least = 1 if plan.masking else floor
-        self._group_ids: list[bytes] = []
-        self._origins: set[int] = set()
+    def make(self, *, frugal: bool) -> Grouped | None:
+        """With `frugal`, it makes a single group, for a disk that is nearly full."""
+        with self._store.transaction() as db:
+            for spaces in _kinds_of_group(self.plan):
+                if (made := self._fill(db, spaces, frugal)).groups:
+                    return made
+        return None
 
-    def make(self, last_sum: int) -> Grouped | None:
-        """From the views that were held when `last_sum` was the last, if any class has enough."""
-        ready = [
-            held
-            for held in views.held_classes(self._db, last_sum)
-            if held.views >= self._least and held.space in self._plan.spaces
-        ]
-        if not ready:
-            return None
-        spaces = ready[0].space, ready[0].paired_space
-        bits: int = self._plan.bits
-        if self._plan.masking:
-            self._pieces = PieceMaker(
-                self._db, self._plan.transform, self._plan.masking, self._floor
-            )
-            bits = 8 * self._pieces.terms.word_bytes
-        group_bytes = views.values_in_sum(self._db, *spaces) * bits // 8 + 32
-        names = images.class_names(self._db)
-        classes: list[ContributedClass] = []
-        taken = 0
-        for held in (held for held in ready if (held.space, held.paired_space) == spaces):
-            size = self._part_size(held.views)
-            fitting = limits.REQUEST_BYTES // 2 // group_bytes
-            wanted = -(-size // self._pieces.views) if self._pieces else size // self._floor
-            count = min(wanted, self._plan.groups, fitting)
-            total, taken = len(self._group_ids) + count, taken + size
+    def _fill(self, db: sqlite3.Connection, spaces: Spaces, frugal: bool) -> Grouped:
+        plan, made, maker = self.plan, Grouped(spaces), None
+        for ready in self._ready(db, spaces, frugal):
+            if plan.masking and maker is None:
+                maker = PieceMaker(db, self._store.fleet.transform, plan.masking, spaces)
+            found = vectors.read(db, Owner.PART, [first := ready.views[0][0].id])[first]
+            bits = 8 * maker.word_bytes if maker else plan.bits
+            group_bytes = sum(len(found[space]) for space in spaces) * bits // 8 + _GROUP_OVERHEAD
+            most = min(plan.groups, limits.REQUEST_BYTES // 2 // group_bytes)
+            chosen = ready.views[:most] if ready.is_open else ready.views
+            count = min(self._group_count(ready.is_open, len(chosen)), most)
+            total = len(made.groups) + count
             is_full = (
                 total > limits.GROUPS
                 or total * group_bytes > _CONTRIBUTION_BYTES
-                or taken > _CONTRIBUTION_VIEWS
+                or sum(group.views for group in made.groups) + len(chosen) > _CONTRIBUTION_VIEWS
+                or sum(group.wanted == ready.key for group in made.groups) + count > plan.groups
             )
-            if classes and (is_full or self._frugal):
+            if made.groups and (is_full or frugal):
                 break
-            classes.append(ContributedClass(names[held.key], self._group(held, size, count)))
-        return Grouped(*spaces, tuple(classes), self._group_ids, self._origins)
+            self._group(db, made, ready._replace(views=chosen), count, maker)
+        return made
 
-    def _part_size(self, held: int) -> int:
-        parts = max(1, held // max(1 if self._frugal else _PART_VIEWS, self._least))
-        return min(-(-held // parts), limits.CLAIMS)
+    def _group_count(self, is_open: bool, size: int) -> int:
+        if self.plan.masking:
+            return -(-size // self.plan.masking.piece_views)
+        return size if is_open else size // self._floor
 
-    def _group(self, held: HeldClass, size: int, count: int) -> tuple[int, ...]:
-        """Make `count` even groups of the class's `size` oldest views. Returns their numbers."""
-        db = self._db
-        all_sums: defaultdict[int, ViewSums] = defaultdict(list)
-        for sum_id, view, frames in views.held_sums(db, held):
-            all_sums[view].append((sum_id, frames))
-        sums = dict(islice(all_sums.items(), size))
-        view_of = {sum_id: view for view, own in sums.items() for sum_id, _ in own}
-        hashes: defaultdict[int, list[bytes]] = defaultdict(list)
-        for sum_id, image, origin in images.in_sums(db, view_of):
-            hashes[view_of[sum_id]].append(image)
-            self._origins.add(origin)
+    def _group(
+        self,
+        db: sqlite3.Connection,
+        made: Grouped,
+        ready: _Ready,
+        count: int,
+        maker: PieceMaker | None,
+    ) -> None:
+        """Make `count` even groups."""
+        first_hashes: dict[int, bytes] = {}
+        for part, _, image, origin in images.in_parts(
+            db, (p.id for own in ready.views for p in own)
+        ):
+            first_hashes[part] = min(image, first_hashes.get(part, image))
+            made.origins.add(origin)
         # In the order of their hashes, so neighbouring frames of a video are in different groups.
-        order = sorted(sums, key=lambda view: min(hashes[view]))
-        parts = [[order[n] for n in part] for part in np.array_split(range(len(order)), count)]
-        spaces = list(filter(None, (held.space, held.paired_space)))
-        part_sums = [[sums[view] for view in part] for part in parts]
-        means = {space: self._means(space, part_sums) for space in spaces}
-        guesses = views.guesses(db, order)
-        made = []
-        for index, members in enumerate(parts):
-            content = sorted(image for view in members for image in hashes[view])
-            scored = Counter(filter(None, (guesses[view] for view in members)))
-            made.append(
-                NewGroup(
-                    # From the content, so that copies of this folder count these images once.
-                    hashlib.sha256(self._salt + b"".join(content)).digest()[:SHORT_ID_BYTES],
-                    members,
-                    {sum_id: 1 / len(hashes[view]) for view in members for sum_id, _ in sums[view]},
-                    len(content),
-                    dict(scored) if scored.total() >= self._floor and not self._pieces else {},
-                    {space: own[index] for space, own in means.items()},
-                )
-            )
-        self._group_ids += [group.id for group in made]
-        numbers = groups.add(db, held.key, held.space, held.paired_space, made)
-        if self._pieces:
-            every_view = list(chain.from_iterable(part_sums))
-            rows = [view_means(db, space, self._plan.transform, every_view) for space in spaces]
-            summed = self._pieces.make(rows, list(map(len, parts)))
-            for number, piece in zip(numbers, summed, strict=True):
-                pieces.add(db, number, piece)
-        return numbers
+        order = sorted(ready.views, key=lambda own: min(first_hashes[part.id] for part in own))
+        for places in np.array_split(range(len(order)), count):
+            members = [order[place] for place in places]
+            group = outgoing.make_group(self._store, members, made.spaces[0], self._floor, maker)
+            made.groups.append(group)
+        held.bar_repeats(db, [own[0] for own in order], is_open=ready.is_open)
 
-    def _means(self, space: str, parts: list[list[ViewSums]]) -> list[Floats]:
-        """For each part, the mean of its views."""
-        every_view = list(chain.from_iterable(parts))
-        rows = chain.from_iterable(view_means(self._db, space, self._plan.transform, every_view))
-        return [reduce(np.add, islice(rows, len(part))) / np.float32(len(part)) for part in parts]
+    def _ready(self, db: sqlite3.Connection, spaces: Spaces, frugal: bool) -> Iterator[_Ready]:
+        """Each must be grouped before the next is asked for."""
+        for key, count in counts.by_class(db, Counted.USE, Use.HELD).items():
+            if (spaces, key) in self._finished:
+                continue
+            is_open = self._store.is_open_class(classes.sharing_of(db, key))
+            least = 1 if is_open or self.plan.masking else self._floor
+            size = least if frugal else max(least, _VIEWS_AT_ONCE)
+            if count.scenes >= least:
+                choice = Choice(key, spaces, self._last_part, is_open)
+                for own in self._sets_of_views(db, choice, least, size):
+                    yield _Ready(key, is_open, own)
+            self._finished.add((spaces, key))
+
+    def _sets_of_views(
+        self, db: sqlite3.Connection, choice: Choice, least: int, size: int
+    ) -> Iterator[list[ViewParts]]:
+        """An addition that reaches the floor by itself is grouped alone. The rest go together."""
+        oldest, alone_from = additions.oldest(db), 1 if choice.is_open else self._floor
+        together = [range(oldest)]
+        for number in held.additions_from(db, choice.key, oldest):
+            only = range(number, number + 1)
+            if held.reaches(db, choice.key, number, alone_from):
+                yield from _in_turns(db, choice, [only], least, size)
+            else:
+                together.append(only)
+        yield from _in_turns(db, choice, together, least, size)
+
+
+def _in_turns(
+    db: sqlite3.Connection, choice: Choice, sources: list[range], least: int, size: int
+) -> Iterator[list[ViewParts]]:
+    """The held views of some ranges of additions, `size` at a time, and at least `least`."""
+    while len(found := held.first_views(db, choice, sources, 2 * size)) >= least:
+        yield held.parts_of(db, choice, sources, found[:size] if len(found) == 2 * size else found)
+
+
+def _kinds_of_group(plan: Plan) -> list[Spaces]:
+    """Pairs come first. Views that are held in an earlier space group only with each other."""
+    kinds: list[Spaces] = [(space,) for space in plan.spaces]
+    has_noise = plan.masking is not None and plan.masking.epsilon is not None
+    if kinds and plan.upgrade and plan.upgrade.space != plan.spaces[0] and not has_noise:
+        kinds.insert(0, (plan.spaces[0], plan.upgrade.space))
+    return kinds

@@ -5,18 +5,20 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from fcil_edge.storage import images
+from fcil_edge.storage import additions, classes, counts, images, views
+from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import spaces, withdrawal
+from fcil_edge.teaching import placement, removal, spaces, wanted
 from fcil_edge.teaching.frames import Frame, FrameSource, Item, in_batches
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.placement import NewFrame, Placement
 from fcil_edge.teaching.results import Doubt, Learned, LearnError
+from fcil_edge.teaching.view_finding import NewFrame
 from fcil_learning.classifier import Classifier
 from fcil_proto.head import Head
 from fcil_proto.names import name_key
@@ -30,14 +32,20 @@ class _Verdict(enum.Enum):
     NEW = enum.auto()
     DUPLICATE = enum.auto()
     MOVED = enum.auto()
-    """A held image that is now private, or now has a subject."""
+    """An image that is now private, now has a subject, or now has features in a new space."""
     PAIRED = enum.auto()
-    """A shared image whose new features an upgrade can use."""
+    """An image in a group, which has features in a space that its pool lacks."""
     OTHER_CLASS = enum.auto()
     NOT_PRIVATE = enum.auto()
 
 
 _NEED_FEATURES = _Verdict.NEW, _Verdict.MOVED, _Verdict.PAIRED
+
+
+class LearnOptions(NamedTuple):
+    subject: str | None
+    private: bool
+    addition: int | None
 
 
 class LearnCall:
@@ -48,15 +56,14 @@ class LearnCall:
         store: DeviceStore,
         classifier: LiveClassifier,
         release: Callable[[], None],
-        subject: str | None,
-        private: bool,
+        options: LearnOptions,
     ) -> None:
         self._store, self._classifier, self._release = store, classifier, release
-        self._subject, self._private = subject, private
-        self._result = Learned()
+        self._subject, self._private = options.subject, options.private
+        self._result = Learned(addition=options.addition)
         self._unreleased, self._released_at = 0, time.monotonic()
         with store.transaction() as db:
-            self._earlier_classes = images.class_names(db).keys()
+            self._earlier_classes = counts.by_class(db, Counted.VIEWS, 0).keys()
 
     def run(self, source: FrameSource) -> Learned:
         """Raises LearnError at the end, if any image could not be learned."""
@@ -78,35 +85,35 @@ class LearnCall:
             raise LearnError(self._result)
         return self._result
 
-    def _key(self, item: Item) -> str:
-        return name_key(self._store.current_name(item.name))
-
     def _is_wanted(self, item: Item) -> bool:
         with self._store.transaction() as db:
             known = images.find(db, [item.hash]).get(item.hash)
-            verdict = self._judge(db, known, self._key(item))
+            verdict = self._judge(db, known, item.name)
         if verdict not in _NEED_FEATURES:
             self._report(item, verdict, known and known.key)
         return verdict in _NEED_FEATURES
 
-    def _judge(self, db: sqlite3.Connection, known: KnownImage | None, key: str) -> _Verdict:
-        fleet = self._store.fleet
+    def _is_one_class(self, name: str, other: str) -> bool:
+        """Under the fleet's names too. The image then keeps the label that it has."""
+        return self._store.current_key(name) == self._store.current_key(other)
+
+    def _judge(self, db: sqlite3.Connection, known: KnownImage | None, name: str) -> _Verdict:
         if known is None or known.key is None:
             return _Verdict.NEW
-        usable = (fleet.space, *(fleet.plan.spaces if fleet.plan else ()))
-        if known.has_own_features and known.space not in usable:
+        part, is_same = known.part, self._is_one_class(known.key, name)
+        if known.is_awaited or (part.group and part.use != Use.GROUPED and not is_same):
+            return _Verdict.NEW  # Naming it counts towards bringing its group back.
+        has = set() if known.is_untraced else spaces.of_image(db, known)
+        if has and part.pool is None and has.isdisjoint(spaces.usable(self._store.fleet)):
             return _Verdict.NEW  # It was learned with an extractor that is not the fleet's.
-        if known.is_withdrawn and (known.key != key or not known.has_own_features):
-            return _Verdict.NEW
-        if known.key != key:
+        if not is_same:
             return _Verdict.OTHER_CLASS
-        if self._private and known.is_shared:
-            return _Verdict.NOT_PRIVATE
-        has_new_subject = known.use == Use.HELD and self._subject not in (None, known.subject)
-        if has_new_subject or (self._private and known.use != Use.PRIVATE):
+        if self._private and part.use != Use.PRIVATE:
+            return _Verdict.NOT_PRIVATE if part.use == Use.GROUPED else _Verdict.MOVED
+        if part.use == Use.HELD and self._subject not in (None, known.subject):
             return _Verdict.MOVED
-        if spaces.needs_pairing(db, known, fleet.plan):
-            return _Verdict.PAIRED
+        if not known.is_untraced and spaces.wanted_spaces(self._store.fleet) - has:
+            return _Verdict.MOVED if part.pool is None else _Verdict.PAIRED
         return _Verdict.DUPLICATE
 
     def _report(self, item: Item, verdict: _Verdict, earlier_key: str | None) -> None:
@@ -136,35 +143,51 @@ class LearnCall:
             found = images.find(db, (frame.item.hash for frame in batch))
             seen: dict[bytes, str] = {}
             for frame in batch:
-                item, key = frame.item, self._key(frame.item)
+                item = frame.item
                 known, earlier = found.get(item.hash), seen.get(item.hash)
                 if earlier is None:
-                    verdict, earlier = self._judge(db, known, key), known and known.key
+                    verdict, earlier = self._judge(db, known, item.name), known and known.key
+                elif self._is_one_class(earlier, item.name):
+                    verdict = _Verdict.DUPLICATE
                 else:
-                    verdict = _Verdict.DUPLICATE if earlier == key else _Verdict.OTHER_CLASS
+                    verdict = _Verdict.OTHER_CLASS
                 reports.append((item, verdict, earlier))
                 if verdict in _NEED_FEATURES:
-                    seen[item.hash] = key
+                    seen[item.hash] = name_key(item.name)
                 if verdict is _Verdict.PAIRED and known:
                     paired.append((known, frame))
                 elif verdict in _NEED_FEATURES:
-                    placed.append(self._new_frame(frame, key, known))
+                    placed.append(self._new_frame(frame, known))
                     if verdict is _Verdict.NEW:
                         fresh.append(placed[-1])
-            if paired and store.fleet.plan:
-                spaces.pair(db, paired, store.fleet.plan)
+            addition = self._give_addition(db, placed)
+            if paired:
+                spaces.pair(store, paired)
+                self._classifier.invalidate_on_commit()
             doubts = self._doubts(fresh)
             put_in_classes(store, self._classifier, placed)
         # Only now, since a batch that could not be written has not been learned.
         for report in reports:
             self._report(*report)
+        self._result.addition = addition
         self._result.doubted += doubts
-        self._result.similar += sum(not new.begins_view for new in fresh)
+        self._result.similar += sum(not new.is_counted for new in fresh)
 
-    def _new_frame(self, frame: Frame, key: str, known: KnownImage | None) -> NewFrame:
-        subject = self._subject or (known.subject if known else None)
-        was_private = known is not None and known.use == Use.PRIVATE
-        return NewFrame(frame, key, subject, self._private or was_private, known)
+    def _new_frame(self, frame: Frame, known: KnownImage | None) -> NewFrame:
+        new = again(frame, known)
+        if known and known.key and self._is_one_class(known.key, new.key):
+            new.key = known.key
+        new.subject = self._subject or new.subject
+        new.is_private |= self._private
+        return new
+
+    def _give_addition(self, db: sqlite3.Connection, frames: list[NewFrame]) -> int | None:
+        """An image that the device has already stays in the addition that first brought it."""
+        addition = self._result.addition
+        for new in frames:
+            if new.known is None or new.known.key is None:
+                new.addition = addition = addition or additions.add(db, time.time())
+        return addition
 
     @cached_property
     def _own_head(self) -> tuple[str, Classifier]:
@@ -173,24 +196,34 @@ class LearnCall:
 
     def _doubts(self, frames: list[NewFrame]) -> list[Doubt]:
         """By the fleet's head or, if there is none, by the device's own."""
-        if head := self._store.usable_head:
-            if not _has_any_class(head, frames):
+        store, keys = self._store, {new.key for new in frames}
+        if head := store.usable_head:
+            if not _has_any_class(store, head, keys):
                 return []
             space, classifier = head.space, Classifier.of(head)
-        elif any(new.key in self._earlier_classes for new in frames):
+        elif not keys.isdisjoint(self._earlier_classes):
             space, classifier = self._own_head
         else:
             return []
-        judged = [new for new in frames if new.frame.space == space and new.key in classifier.rows]
+        judged = [new for new in frames if new.frame.space == space]
         if not judged:
             return []
         rows = np.array([new.frame.vector for new in judged])
-        others = classifier.doubted(rows, [new.key for new in judged])
+        others = classifier.doubted(rows, [store.current_name(new.key) for new in judged])
         return [
             Doubt(new.frame.item.position, new.frame.item.name, other)
             for new, other in zip(judged, others, strict=True)
             if other
         ]
+
+
+def again(frame: Frame, known: KnownImage | None) -> NewFrame:
+    """A frame for its item's class, with all else that the record has of it."""
+    key = name_key(frame.item.name)
+    if known is None:
+        return NewFrame(frame, key, None, False, additions.NO_ADDITION)
+    is_private = known.part.use == Use.PRIVATE
+    return NewFrame(frame, key, known.subject, is_private, known.part.addition, known)
 
 
 def put_in_classes(
@@ -201,30 +234,38 @@ def put_in_classes(
         return
     replaced = [(new.known, new.frame) for new in frames if new.known]
     with store.transaction() as db:
-        withdrawal.take_out(store, replaced)
+        spent = views.spent_scenes(db, {k.part.scene for k, _ in replaced if k.part.scene})
+        for new in frames:
+            if known := new.known:
+                new.was_spent = (
+                    bool(known.part.group or known.is_spent) or known.part.scene in spent
+                )
+        removal.take_out(store, replaced)
         for key, name in {new.key: new.frame.item.name for new in reversed(frames)}.items():
-            images.name_class(db, key, store.current_name(name))
-        _note_guesses(store.usable_head, frames)
-        Placement(db).place(frames)
+            classes.add(db, key, name)
+        _note_guesses(store, frames)
+        placement.place(store, frames)
         if replaced:
-            withdrawal.bring_back_whole(db, {known.group for known, _ in replaced if known.group})
-            images.drop_unused_names(db)
+            wanted.refresh(store, {known.part.group for known, _ in replaced if known.part.group})
+            classes.drop_unused(db)
             classifier.invalidate_on_commit()
         else:
             classifier.add_on_commit(frames)
 
 
-def _has_any_class(head: Head, frames: Sequence[NewFrame]) -> bool:
+def _has_any_class(store: DeviceStore, head: Head, keys: set[str]) -> bool:
     """If not, the head has nothing to say of them, and need not be decoded."""
-    return not {new.key for new in frames}.isdisjoint(map(name_key, head.names))
+    return not set(map(store.current_key, keys)).isdisjoint(map(name_key, head.names))
 
 
-def _note_guesses(head: Head | None, frames: Sequence[NewFrame]) -> None:
+def _note_guesses(store: DeviceStore, frames: Sequence[NewFrame]) -> None:
     """Score frames with the fleet's head, which has not seen them, unless it lacks their class."""
-    if head is None or head.space != frames[0].frame.space or not _has_any_class(head, frames):
+    head, keys = store.usable_head, {new.key for new in frames}
+    if head is None or head.space != frames[0].frame.space or not _has_any_class(store, head, keys):
         return
     classifier = Classifier.of(head)
-    scored = [new for new in frames if new.key in classifier.rows and not new.is_private]
+    in_head = {key for key in keys if store.current_key(key) in classifier.rows}
+    scored = [new for new in frames if new.key in in_head and not new.is_private]
     if scored:
         rows, _ = classifier.best(np.array([new.frame.vector for new in scored]))
         for new, row in zip(scored, rows.tolist(), strict=True):

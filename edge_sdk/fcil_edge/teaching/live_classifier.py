@@ -2,22 +2,20 @@
 
 import contextlib
 import sqlite3
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from fcil_edge.storage import images, summaries, views
-from fcil_edge.storage.queries import pages
-from fcil_edge.storage.records import to_rows
+from fcil_edge.storage import classes, groups
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.storage.summaries import OwnRow
-from fcil_edge.teaching.placement import NewFrame
+from fcil_edge.teaching import own_rows
+from fcil_edge.teaching.view_finding import NewFrame
 from fcil_learning.classifier import Classifier
-from fcil_learning.own_head import PAGE_ROWS, OwnHead, Taught
+from fcil_learning.own_head import OwnHead, Taught
 from fcil_learning.scaling import Scaling
 from fcil_proto.arrays import Floats
 from fcil_proto.head import Head, transform
@@ -70,11 +68,12 @@ class LiveClassifier:
                 return
             by_class: defaultdict[str, list[tuple[Floats, bool]]] = defaultdict(list)
             for new in frames:
-                by_class[new.key].append((new.frame.vector, new.begins_view))
+                by_class[new.key].append((new.frame.vector, new.is_counted))
             taught = []
             for key, own in by_class.items():
                 rows, counts = (np.array(part, np.float32) for part in zip(*own, strict=True))
-                name = solved.spelling.get(key) or images.class_name(db, key)
+                name = self._store.current_name(classes.name_of(db, key))
+                name = solved.spelling.get(name_key(name), name)
                 rows = transform(rows, self._store.fleet.transform)
                 taught.append(Taught(name, rows, counts, np.ones_like(counts)))
             head = solved.head.plus(taught)
@@ -85,8 +84,8 @@ class LiveClassifier:
         store = self._store
         space, fleet = store.fleet.space or "", self._fleet_head(db)
         names = fleet.names if fleet else []
-        spelling = {name_key(store.current_name(name)): name for name in names}
-        taught = partial(self._taught, db, space, images.class_names(db) | spelling)
+        spelling = {store.current_key(name): name for name in names}
+        taught = partial(own_rows.taught, store, db, spelling)
         kind, scaling = store.fleet.transform, Scaling.of(fleet)
         if fleet is None and is_standardised(space, kind):
             first_pages = (next(own) for _, own in groupby(taught(), lambda page: page.name))
@@ -98,35 +97,14 @@ class LiveClassifier:
         store, head = self._store, self._store.usable_head
         if head is None:
             return None
-        gone = summaries.views_taken_back(db)
+        gone: Counter[str] = Counter()
+        for key, views in groups.views_taken_back(db).items():
+            gone[store.current_key(key)] += views
         kept = {
             entry.id: entry.name
             for entry in head.classes
-            if entry.views > gone.get(name_key(store.current_name(entry.name)), 0)
+            if entry.views > gone[store.current_key(entry.name)]
         }
         if len(kept) == len(head.classes):
             return head
         return head.with_classes(kept) if kept else None
-
-    def _taught(
-        self, db: sqlite3.Connection, space: str, names: dict[str, str]
-    ) -> Iterator[Taught]:
-        store = self._store
-        head_tasks = store.head_tasks if store.usable_head else 0
-        parts: defaultdict[tuple[str, bool, bool], list[OwnRow]] = defaultdict(list)
-        for row in summaries.own_groups(db, space, head_tasks):
-            parts[row.key, bool(row.in_head), True].append(row)
-        for row in summaries.own_sums(db, space):
-            parts[row.key, False, False].append(row)
-        for (key, in_head, are_groups), rows in sorted(parts.items()):
-            for page in pages(rows, PAGE_ROWS):
-                numbers = [row.number for row in page]
-                read = summaries.own_group_vectors if are_groups else views.vectors_in
-                blobs = read(db, space, numbers)
-                means = to_rows(blobs[number] for number in numbers)
-                if not are_groups:
-                    means = transform(means, store.fleet.transform)
-                counts = np.array([(row.views, row.frames) for row in page], np.float32)
-                if not (counts[:, 0].min() >= 0 and counts[:, 1].min() >= 1):
-                    raise ValueError("a stored count is out of range")
-                yield Taught(names[key], means, counts[:, 0], counts[:, 1], in_head)

@@ -1,43 +1,60 @@
-"""Summing views into the pieces of a masked fleet."""
+"""Summing views in fixed point, as a masked fleet's pieces have them."""
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
 
 import numpy as np
 
-from fcil_edge.storage import pieces
-from fcil_edge.storage.pieces import Piece
-from fcil_edge.storage.records import PieceTerms
+from fcil_edge.storage import records
+from fcil_edge.storage.records import StoredLayout
 from fcil_learning.whitening import Whitener
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import ProtocolError
-from fcil_proto.masking.pieces import to_words, word_bytes_for
+from fcil_proto.masking.pieces import Words, to_words, word_bytes_for
 from fcil_proto.messages import Masking, Transform, Whitening
+from fcil_proto.stored.records import StoredArray
+
+_WHITENING, _WHITENING_DIGEST = "whitening", "whitening digest"
 
 
 class PieceMaker:
-    """With an ε, the device must have the whitening that `masking` names."""
+    """For pieces of one or two `spaces`. With an ε, the device must have the fleet's whitening."""
 
     def __init__(
-        self, db: sqlite3.Connection, transform: Transform, masking: Masking, floor: int
+        self, db: sqlite3.Connection, transform: Transform, masking: Masking, spaces: Sequence[str]
     ) -> None:
-        self.views = masking.piece_views
-        word_bytes = word_bytes_for(transform, masking)
-        self.terms = PieceTerms(floor, word_bytes, masking.epsilon, masking.whitening)
-        self._whitener = None
+        self.spaces, self.word_bytes = spaces, word_bytes_for(transform, masking)
+        self._masking, self._whitener = masking, None
         if masking.epsilon is not None:
-            self._whitener = Whitener(Whitening(*(item.array() for item in pieces.whitening(db))))
+            stored = records.load(db, _WHITENING, list[StoredArray]) or []
+            self._whitener = Whitener(Whitening(*(item.array() for item in stored)))
 
-    def make(self, spaces: Sequence[Iterable[Floats]], sizes: Sequence[int]) -> list[Piece]:
-        """A piece for each of `sizes`, from each space's transformed views as pages [N, D]."""
-        rows = [chain.from_iterable(map(self._words, pages)) for pages in spaces]
-        totals = ([sum(islice(own, size)) for own in rows] for size in sizes)
-        return [Piece(self.terms, np.hstack(parts).tobytes()) for parts in totals]
+    def sum(self, views: Sequence[Iterable[Floats]]) -> tuple[StoredLayout, bytes]:
+        """From each space's transformed views, as pages [N, D]."""
+        totals = np.hstack([sum(map(self._page_sum, pages)) for pages in views])
+        first, *others = self.spaces
+        terms = self.word_bytes, self._masking.epsilon, self._masking.whitening
+        return StoredLayout(
+            first, others[0] if others else None, len(totals), *terms
+        ), totals.tobytes()
 
-    def _words(self, views: Floats) -> np.ndarray:
+    def _page_sum(self, views: Floats) -> Words:
         if self._whitener:
             if views.shape[1] != len(self._whitener.centre):
                 raise ProtocolError("The fleet's whitening does not fit its features.")
             views = self._whitener(views)
-        return to_words(views, self.terms.word_bytes)
+        words = to_words(views, self.word_bytes)
+        total: Words = words.sum(axis=0, dtype=words.dtype)
+        return total
+
+
+def lacks_whitening(db: sqlite3.Connection, masking: Masking | None) -> bool:
+    if masking is None or masking.epsilon is None:
+        return False
+    return records.read(db, _WHITENING_DIGEST) != masking.whitening
+
+
+def save_whitening(db: sqlite3.Connection, digest: bytes, whitening: Whitening) -> None:
+    arrays = whitening.centre, whitening.scale, whitening.matrix
+    records.write(db, _WHITENING, list(map(StoredArray.of, arrays)))
+    records.write(db, _WHITENING_DIGEST, digest)

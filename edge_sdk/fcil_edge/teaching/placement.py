@@ -1,160 +1,154 @@
-"""Putting frames into their classes' views, and their features into those views' sums."""
+"""Putting frames into the record: each in a view, and in one of that view's parts."""
 
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from fcil_edge.storage import images, views
-from fcil_edge.storage.images import KnownImage
+from fcil_edge.storage import additions, classes, entries, images, parts, vectors, views
+from fcil_edge.storage.parts import Part
 from fcil_edge.storage.records import Use
-from fcil_edge.storage.views import FrameSum
-from fcil_edge.teaching.frames import Frame
-from fcil_learning.views import ClassViews, sum_for
-from fcil_proto.vectors import vector_name
+from fcil_edge.storage.store import DeviceStore
+from fcil_edge.storage.vectors import BySpace, Owner
+from fcil_edge.teaching.view_finding import NewFrame, ViewFinder
+from fcil_learning.views import KEPT_FRAMES
 
 TRACED_FRAMES = 1000
-"""The most frames of one view that are shared, and the most others whose hashes are kept.
+"""The most frames of one view that are shared, and the most repeats whose hashes are kept.
 
-Later ones still go into the view's sums, so a camera left on one scene holds a bounded amount.
+Later ones still go into the view's parts, so a camera left on one scene holds a bounded amount.
+Every private frame's hash is kept, or it would not stay private.
 """
 
 
-@dataclass(slots=True)
-class NewFrame:
-    """A frame to put in the class `key`. `known` is what the store had of it, if anything."""
+def place(store: DeviceStore, frames: Sequence[NewFrame]) -> None:
+    """Store frames that have the same spaces, and that the record does not have."""
+    by_class: defaultdict[str, list[NewFrame]] = defaultdict(list)
+    for new in frames:
+        by_class[new.key].append(new)
+    with store.transaction() as db:
+        finder = ViewFinder(db)
+        sharings = {key: classes.sharing_of(db, key) for key in by_class}
+        is_open = {key: store.is_open_class(sharing) for key, sharing in sharings.items()}
+        for key, own in by_class.items():
+            finder.assign(key, own, is_open=is_open[key])
+        finder.save()
+        newly_spent = {new.view for new in frames if new.was_spent}
+        views.set_spent(db, newly_spent)
+        spent_views = finder.spent_views | newly_spent
+        known_scenes = {new.scene for new in frames if new.scene != new.view or not new.begins_view}
+        spent_scenes = views.spent_scenes(db, known_scenes)
+        filler = _PartFiller(db)
+        for new in frames:
+            new.is_private |= sharings[new.key] == "private"
+            is_in_spent_scene = new.scene in spent_scenes and not is_open[new.key]
+            filler.add(new, is_spent=new.view in spent_views or is_in_spent_scene)
+        filler.save()
+        keys = {new.view: new.key for new in frames}
+        for like, view in [*finder.alike, *((view, view) for view in newly_spent)]:
+            scene = views.join_scenes(db, [like, view])
+            parts.settle_use(db, "scene = ?", scene, is_open=is_open[keys[view]])
 
-    frame: Frame
-    key: str
-    subject: str | None
-    is_private: bool
-    known: KnownImage | None
-    guess: str | None = None
-    """What the fleet's head took it for."""
-    view: int = 0
-    begins_view: bool = False
 
+class _PartFiller:
+    """A view's frames have a part each until there are `KEPT_FRAMES`, and then join the nearest.
 
-class Placement:
-    """Places frames of one feature space, in the caller's transaction."""
+    No part has frames of two additions that are kept, so each of those can be taken out exactly.
+    """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._next_view, self._last_sum = views.next_view(db), views.last_sum(db)
-        self._changed: dict[int, FrameSum] = {}
+        self._last_stored = self._last = parts.last_id(db)
+        self._of_view: dict[int, dict[int, Part]] = {}
+        self._vectors: dict[int, BySpace] = {}
+        self._changed: dict[int, Part] = {}
+        self._images: list[tuple[bytes, int, int | None, str | None, bool]] = []
+        self._origins: dict[int, int | None] = {}
 
     @cached_property
-    def _origin(self) -> int:
-        return images.new_origin(self._db)
+    def _new_origin(self) -> int:
+        return entries.new_origin(self._db)
 
-    def _origin_of(self, new: NewFrame, of_view: int | None = None) -> int:
-        """An image keeps its origin for good. A new one that joins a view takes the view's."""
-        return (new.known and new.known.origin) or of_view or self._origin
+    def add(self, new: NewFrame, *, is_spent: bool) -> None:
+        own, known = self._parts_of(new), new.known
+        use = Use.HELD
+        if new.is_private:
+            use = Use.PRIVATE
+        elif is_spent or _traced(own, Use.HELD) >= TRACED_FRAMES:
+            use = Use.LOCAL
+        is_needed = new.is_private or known is not None or new.begins_subject
+        is_traced = is_needed or _traced(own, use) < TRACED_FRAMES
+        part = Part(self._last + 1, new.key, use, new.addition, new.scene, new.view, 1, is_traced)
+        self._vectors[part.id] = new.frame.vectors
+        if known and known.part.group:
+            part = part._replace(group=known.part.group, weight=known.part.weight)
+        elif len(alike := _ungrouped(own, use)) >= KEPT_FRAMES:
+            part = self._joined(part, [item for item in alike if item.addition == new.addition])
+        self._last = max(self._last, part.id)
+        own[part.id] = self._changed[part.id] = part
+        if is_traced:
+            # An image keeps its origin for good. A new one takes that of its view's held frames.
+            origin = (known and known.origin) or self._origins.get(new.view) or self._new_origin
+            is_spent_elsewhere = bool(known and known.is_spent)
+            self._images.append(
+                (new.frame.item.hash, part.id, origin, new.subject, is_spent_elsewhere)
+            )
 
-    def place(self, frames: Sequence[NewFrame]) -> None:
-        """Store them, and set each one's `view` and `begins_view`."""
-        db, space = self._db, frames[0].frame.space
-        by_class: defaultdict[str, list[NewFrame]] = defaultdict(list)
-        for new in frames:
-            by_class[new.key].append(new)
-        signatures: dict[int, bytes] = {}
-        for key, own in by_class.items():
-            signatures |= self._assign_views(key, space, own)
-        begun = [
-            (new.view, new.key, space, self._origin_of(new), new.guess, signatures.pop(new.view))
-            for new in frames
-            if new.begins_view
-        ]
-        views.add(db, begun)
-        views.set_signatures(db, space, signatures.items())
-        views.set_subjects(db, {(new.key, new.subject, new.view) for new in frames if new.subject})
-        # A frame like one that has been in a group would let two means isolate the others.
-        views.bar(db, list({new.view for new in frames if new.known and new.known.is_spent}))
-        self._add_to_sums(frames)
+    def _parts_of(self, new: NewFrame) -> dict[int, Part]:
+        if new.view not in self._of_view:
+            stored = [] if new.begins_view else parts.of_view(self._db, new.scene, new.view)
+            self._of_view[new.view] = own = {part.id: part for part in stored}
+            for held in _ungrouped(own, Use.HELD)[:1]:
+                self._origins[new.view] = images.origin_in(self._db, held.id)
+        return self._of_view[new.view]
 
-    def _assign_views(self, key: str, space: str, frames: list[NewFrame]) -> dict[int, bytes]:
-        """Returns the signatures that are new or have changed, by view."""
-        is_exact = vector_name(space) is not None
-        known = ClassViews(views.latest(self._db, key, space), self._next_view, exact=is_exact)
-        by_subject: defaultdict[str | None, list[NewFrame]] = defaultdict(list)
-        for new in frames:
-            by_subject[new.subject].append(new)
-        signatures: dict[int, bytes] = {}
-        for subject, own in by_subject.items():
-            rows = np.array([new.frame.vector for new in own])
-            if subject is None:
-                assignment = known.assign(rows)
-            else:
-                assignment = known.assign_subject(rows, views.of_subject(self._db, key, subject))
-            signatures.update(assignment.changed)
-            for new, view, is_new in zip(own, assignment.numbers, assignment.is_new, strict=True):
-                new.view, new.begins_view = view, is_new
-        self._next_view = known.next_number
-        return signatures
+    def _joined(self, part: Part, others: list[Part]) -> Part:
+        """The nearest of `others` that has the same spaces, with `part` added. Or `part` itself."""
+        unread = [item.id for item in (part, *others) if item.id not in self._vectors]
+        self._vectors.update(vectors.read(self._db, Owner.PART, unread))
+        own = self._vectors[part.id]
+        others = [item for item in others if self._vectors[item.id].keys() == own.keys()]
+        if not others:
+            return part
+        space = next(iter(own))
+        means = np.array([self._vectors[item.id][space] for item in others])
+        nearest = others[int(np.square(means - own[space]).sum(axis=1).argmin())]
+        frames, earlier = nearest.frames + part.frames, self._vectors[nearest.id]
+        self._vectors[nearest.id] = {
+            space: mean + (own[space] - mean) * (part.frames / frames)
+            for space, mean in earlier.items()
+        }
+        return nearest._replace(frames=frames, traced=nearest.traced + part.traced)
 
-    def _add_to_sums(self, frames: Sequence[NewFrame]) -> None:
+    def save(self) -> None:
         db = self._db
-        origins_and_groups = views.origins_and_groups(db, {new.view for new in frames})
-        earlier = origins_and_groups.keys() - {new.view for new in frames if new.begins_view}
-        views.reveal(db, earlier)
-        sums: defaultdict[int, list[FrameSum]] = defaultdict(list)
-        for stored in views.sums_of(db, earlier):
-            sums[stored.view].append(stored)
-        rows = []
-        for new in frames:
-            (origin, group), own = origins_and_groups[new.view], sums[new.view]
-            total = self._add(new, _use(new, group, own), own)
-            self._changed[total.id] = total
-            # A sum is deleted with the last of its frames that can be named, so it needs one.
-            if total.frames == 1 or new.known or _traced(own, total.use) < TRACED_FRAMES:
-                total.traced += 1
-                origin = self._origin_of(new, origin)
-                rows.append((new.frame.item.hash, new.key, total.id, origin, new.subject))
-        views.save_sums(db, list(self._changed.values()))
-        images.put(db, rows)
+        self._join_expired()
+        changed = self._changed.values()
+        parts.add(db, (part for part in changed if part.id > self._last_stored))
+        parts.update(db, (part for part in changed if part.id <= self._last_stored))
+        vectors.save(db, Owner.PART, ((part.id, self._vectors[part.id]) for part in changed))
+        images.add(db, self._images)
 
-    def _add(self, new: NewFrame, use: Use, sums: list[FrameSum]) -> FrameSum:
-        """Add the frame to one of its view's `sums`, or to a new one, and return that."""
-        frame = self._paired_alike(new.frame, sums) if sums and use == Use.HELD else new.frame
-        kind = use, new.key, frame.space, frame.paired_space
-        alike = [s for s in sums if (s.use, s.key, s.space, s.paired_space) == kind]
-        # A relearned image stays apart, to be deleted when its group comes back.
-        if alike and use != Use.RELEARNED:
-            chosen = sum_for(frame.vector, np.array([item.vector for item in alike]))
-            if chosen < len(alike):
-                total = alike[chosen]
-                total.frames += 1
-                total.vector = total.vector + (frame.vector - total.vector) / total.frames
-                if total.paired is not None and frame.paired is not None:
-                    total.paired = total.paired + (frame.paired - total.paired) / total.frames
-                return total
-        self._last_sum += 1
-        sums.append(FrameSum(self._last_sum, new.view, *kind, 1, 0, frame.vector, frame.paired))
-        return sums[-1]
-
-    def _paired_alike(self, frame: Frame, sums: list[FrameSum]) -> Frame:
-        """A view is paired only if all its held frames are. Otherwise all lose their pairs."""
-        held = [item for item in sums if item.use == Use.HELD and item.space == frame.space]
-        if all(item.paired_space == frame.paired_space for item in held):
-            return frame
-        for item in held:
-            item.paired_space = item.paired = None
-            self._changed[item.id] = item
-        return frame._replace(paired_space=None, paired=None)
+    def _join_expired(self) -> None:
+        """The parts of additions that are no longer kept need not stay apart."""
+        db, oldest = self._db, additions.oldest(self._db)
+        crowded = (own for own in self._of_view.values() if len(own) > KEPT_FRAMES)
+        for own in crowded:
+            for use in Use.HELD, Use.PRIVATE, Use.LOCAL:
+                expired = [part.id for part in _ungrouped(own, use) if part.addition < oldest]
+                for extra in (own[n] for n in expired[KEPT_FRAMES:] if n not in self._changed):
+                    joined = self._joined(extra, [own[n] for n in expired[:KEPT_FRAMES]])
+                    if joined.id != extra.id:
+                        own[joined.id] = self._changed[joined.id] = joined
+                        images.move(db, extra.id, joined.id)
+                        parts.delete(db, [extra.id])
 
 
-def _use(new: NewFrame, view_group: int | None, sums: list[FrameSum]) -> Use:
-    if new.is_private:
-        return Use.PRIVATE
-    if new.known and new.known.group:
-        return Use.RELEARNED
-    if view_group is not None or (sums and _traced(sums, Use.HELD) >= TRACED_FRAMES):
-        return Use.LOCAL
-    return Use.HELD
+def _ungrouped(own: dict[int, Part], use: Use) -> list[Part]:
+    return [part for part in own.values() if part.use == use and part.group is None]
 
 
-def _traced(sums: list[FrameSum], use: int) -> int:
-    return sum(item.traced for item in sums if item.use == use)
+def _traced(own: dict[int, Part], use: Use) -> int:
+    return sum(part.traced for part in own.values() if part.use == use)

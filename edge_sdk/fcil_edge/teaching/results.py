@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fcil_edge.storage.classes import Sharing
 from fcil_proto.errors import ImageError
 
 
@@ -24,6 +25,8 @@ class Learned:
         failed: A message for each image that was not learned.
         similar: How many of `learned` were merged into another's view.
         doubted: Those of `learned` whose label the head strongly disagrees with.
+        addition: The number by which the new images can be undone or relabelled, or None if the
+            call brought none and named no addition.
     """
 
     learned: int = 0
@@ -31,11 +34,50 @@ class Learned:
     failed: list[str] = field(default_factory=list)
     similar: int = 0
     doubted: list[Doubt] = field(default_factory=list)
+    addition: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What one call of `learn` first brought, or several calls that named it.
+
+    Attributes:
+        id: Its number, as `Learned.addition` gave it.
+        label: The class that most of its images have now.
+        images: How many it has.
+        time: When it began, in seconds since 1970.
+        labels: The classes of all its images, as the app named them.
+        others_withdrawn: Other images that would leave the fleet if it were undone or relabelled.
+        other_views_withdrawn: In a masked fleet, the views of other pieces that would too.
+    """
+
+    id: int
+    label: str
+    images: int
+    time: float
+    labels: tuple[str, ...]
+    others_withdrawn: int = 0
+    other_views_withdrawn: int = 0
+
+
+@dataclass(frozen=True)
+class SharingSet:
+    """What a call of `set_sharing` did.
+
+    Attributes:
+        sharing: The class's sharing now.
+        shared: Its images that the fleet has. They stay there until they are unlearned.
+        made_private: Those that had not been shared, and now never are.
+    """
+
+    sharing: Sharing
+    shared: int
+    made_private: int = 0
 
 
 @dataclass
 class Changed:
-    """What a call of `correct`, `unlearn` or `unlearn_class` did.
+    """What a call that relabels or unlearns images did.
 
     Attributes:
         changed: The images that were relabelled or unlearned.
@@ -94,6 +136,14 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
+class Withdrawal:
+    """Images that were taken back from the class `name`, and that the fleet may still have."""
+
+    name: str
+    images: int
+
+
+@dataclass(frozen=True)
 class Synced:
     """Where this device's images are.
 
@@ -106,6 +156,7 @@ class Synced:
             `untrained` if no device has trained on the newest images, or `extractor` if this
             device cannot run the fleet's new one.
         left_out: What the fleet's head lacks of all that was offered, and why.
+        withdrawing: What was taken back here, and waits for a link to leave the fleet.
     """
 
     shared: int
@@ -114,6 +165,7 @@ class Synced:
     local: int = 0
     held_back: str = ""
     left_out: tuple[LeftOut, ...] = ()
+    withdrawing: tuple[Withdrawal, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,12 +174,15 @@ class Progress:
 
     Attributes:
         views: All its views on this device, shared or not.
-        needed: How many more distinct views it needs before it can be shared.
+        needed: How many more distinct views it needs before it can be shared. It is 0 if
+            the class is private.
         shared: Whether the fleet has any of it from this device.
         images: The images in those views.
         shared_views: The views that the fleet has.
         held_views: Those that wait to be shared. The rest stay on this device.
         left_out: As in `Synced`, for this class.
+        sharing: `private`, `blended` or `open`.
+        fleet_name: What the fleet calls it, if that is not the name that it is listed by.
     """
 
     views: int
@@ -137,3 +192,5 @@ class Progress:
     shared_views: int
     held_views: int
     left_out: tuple[LeftOut, ...] = ()
+    sharing: Sharing = "blended"
+    fleet_name: str = ""

@@ -1,129 +1,164 @@
-"""What a device does with its features when the fleet changes its extractor."""
+"""A device's features when its fleet changes extractor.
+
+They stay in the space that made them. A map translates them only as the device's own head reads
+them, and the app gives exact ones by learning its images again.
+"""
 
 import sqlite3
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from fcil_edge.storage import groups, pairings, pieces, summaries, views
-from fcil_edge.storage.groups import Remainder
+from fcil_edge.storage import classes, counts, groups, images, parts, records, vectors, verdicts
+from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.images import KnownImage
-from fcil_edge.storage.queries import pages
-from fcil_edge.storage.records import StoredPlan, Use
+from fcil_edge.storage.parts import Part
+from fcil_edge.storage.records import FleetRecord, GroupState, StoredMap, Use
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.storage.views import FrameSum
+from fcil_edge.storage.vectors import BySpace, Owner
+from fcil_edge.teaching import outgoing
 from fcil_edge.teaching.frames import Frame
-from fcil_learning.views import ClassViews, View
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.head import transform
 from fcil_proto.messages import Translation
-from fcil_proto.names import name_key
+from fcil_proto.stored.records import StoredArray
 
 
-def needs_pairing(db: sqlite3.Connection, known: KnownImage, plan: StoredPlan | None) -> bool:
-    """Whether the image is in a group that has no mean yet in an upgrade's new space."""
-    space = plan.new_space if plan else None
-    if space is None or not known.group or known.is_withdrawn:
-        return False
-    if pieces.is_piece(db, known.group):  # It is in one batch, ever.
-        return False
-    return groups.mean_in(db, known.group, space) is None
+def usable(fleet: FleetRecord) -> set[str]:
+    """The spaces that the fleet can use."""
+    return {fleet.space or "", *(fleet.plan.spaces if fleet.plan else ())}
 
 
-def pair(
-    db: sqlite3.Connection, named: Sequence[tuple[KnownImage, Frame]], plan: StoredPlan
-) -> None:
-    """Keep these images' new features. A group is paired once it has those of all its images."""
-    space = plan.new_space
-    assert space is not None
-    for known, frame in named:
-        if (vector := frame.vector_in(space)) is not None:
-            pairings.add(db, known.id, space, vector)
-    for group in groups.numbered(db, list({known.group or 0 for known, _ in named})):
-        if pairings.count(db, group.number, space) == group.images:
-            weights, rows = pairings.take(db, group.number)
-            mean = weights @ transform(rows, plan.transform) / np.float32(group.views)
-            groups.pair(db, group.number, space, mean)
+def wanted_spaces(fleet: FleetRecord) -> set[str]:
+    """Those in which every image should have features: the device's, and an upgrade's new one."""
+    return set(filter(None, (fleet.space, fleet.plan.new_space if fleet.plan else None)))
 
 
-def drop_useless_pairs(db: sqlite3.Connection, plan: StoredPlan, floor: int) -> None:
-    """Let paired views join their class's other views where the pairing is of no use."""
-    held = views.held_classes(db)
-    alone = {(item.space, item.key): item.views for item in held if item.paired_space is None}
-    wanted = plan.upgrade.space if plan.upgrade else None
-    for item in held:
-        if item.paired_space is None or plan.extractor is None:
-            continue
-        together = item.views + alone.get((item.space, item.key), 0)
-        if item.paired_space == wanted and not item.views < floor <= together:
-            continue
-        has_moved = item.paired_space == plan.extractor.space
-        for page in pages(sum_id for sum_id, _, _ in views.held_sums(db, item)):
-            sums = views.sums_numbered(db, page)
-            for total in sums:
-                if has_moved and total.paired is not None:
-                    total.space, total.vector = plan.extractor.space, total.paired
-                total.paired_space = total.paired = None
-            views.save_sums(db, sums)
-            if has_moved:
-                _sign_again(db, sums)
+def of_image(db: sqlite3.Connection, known: KnownImage) -> set[str]:
+    """The spaces in which the record has its features."""
+    part = known.part
+    if part.pool is None:
+        return set(vectors.spaces_of(db, Owner.PART, part.id))
+    own = vectors.spaces_of(db, Owner.IMAGE, known.id)
+    return {*own, *vectors.spaces_of(db, Owner.POOL, part.pool)}
 
 
-def space_to_translate(store: DeviceStore, floor: int) -> str | None:
-    """An earlier space with features that are worth fetching a map for, which is large.
+def pair(store: DeviceStore, named: Sequence[tuple[KnownImage, Frame]]) -> None:
+    """Keep these images' new features. A pool has its mean once it has those of all its images."""
+    with store.transaction() as db:
+        for known, frame in named:
+            lacking = wanted_spaces(store.fleet) - of_image(db, known)
+            new = {space: vector for space, vector in frame.vectors.items() if space in lacking}
+            vectors.save(db, Owner.IMAGE, [(known.id, new)])
+        for part in {known.part.pool: known.part for known, _ in named}.values():
+            for space in _fill_pool(store, db, part):
+                _offer_pair(store, db, part.group or 0, space)
 
-    They are if the head lacks their class, if they are private, or if with newer views they reach
-    the floor.
+
+def _fill_pool(store: DeviceStore, db: sqlite3.Connection, member: Part) -> list[str]:
+    """Returns the spaces in which the pool has now got a mean."""
+    weights = {part.id: part.weight for part in parts.of_pool(db, member)}
+    own = {image: weights[part] for part, image, _, _ in images.in_parts(db, weights)}
+    spaces = [s for s in wanted_spaces(store.fleet) if vectors.all_have(db, Owner.IMAGE, own, s)]
+    if spaces:
+        found, shares = vectors.read(db, Owner.IMAGE, own), np.array(list(own.values()), np.float32)
+        rows = {space: np.array([found[image][space] for image in own]) for space in spaces}
+        kind, shares = store.fleet.transform, shares / shares.sum()
+        means = {space: shares @ transform(raw, kind) for space, raw in rows.items()}
+        vectors.save(db, Owner.POOL, [(member.pool or 0, means)])
+        vectors.delete(db, Owner.IMAGE, own)
+    return spaces
+
+
+def _offer_pair(store: DeviceStore, db: sqlite3.Connection, number: int, space: str) -> None:
+    """Have an amendment tell the fleet of a group's mean in another space, once that is whole."""
+    (group,) = groups.numbered(db, [number])
+    is_kept = (
+        group.state == GroupState.STORED and verdicts.reason_of(db, number) != verdicts.REMOVED
+    )
+    if is_kept and space in outgoing.means_of(store, group):
+        groups.set_state(db, [number], GroupState.UNSURE)
+
+
+# Maps
+
+
+def space_to_map(store: DeviceStore) -> str | None:
+    """An earlier space that is worth fetching a map for, which is large.
+
+    It is if it alone has features that are private, or are of a class that the head lacks.
     """
     plan, head = store.fleet.plan, store.usable_head
-    if plan is None or len(plan.spaces) < 2 or store.fleet.space != plan.spaces[0]:
+    if plan is None or head is None or head.space not in plan.spaces[:1]:
         return None
-    in_head = {name_key(store.current_name(name)) for name in head.names} if head else set()
     with store.transaction() as db:
-        held: Counter[str] = Counter()
-        for item in views.held_classes(db):
-            held[item.key] += item.views if item.space in plan.spaces else 0
-        for space in plan.spaces[1:]:
-            for key, use in summaries.classes_kept_in(db, space, plan.spaces[0]):
-                reaches_floor = use == Use.HELD and held[key] >= floor
-                if key not in in_head or use == Use.PRIVATE or reaches_floor:
+        unmapped = [space for space in plan.spaces[1:] if not _map(db, space, head.space)]
+        if not unmapped:
+            return None
+        in_head = set(map(store.current_key, head.names))
+        lacking = {key for key in classes.read_all(db) if store.current_key(key) not in in_head}
+        private = counts.by_class(db, Counted.USE, Use.PRIVATE).keys()
+        for space in unmapped:
+            for key in lacking | private:
+                use = None if key in lacking else Use.PRIVATE
+                if parts.any_only_in(db, key, use, space, head.space):
                     return space
     return None
 
 
-def translate(store: DeviceStore, source: str, translation: Translation) -> None:
-    """Move all that only an earlier space has into the fleet's, where more can join it."""
-    kind, target = store.fleet.transform, translation.space
-    matrix, offset = translation.matrix.values(), translation.offset.values()
-
-    def translated(vector: Floats) -> Floats:
-        return np.clip(vector @ matrix + offset, -limits.MAGNITUDE, limits.MAGNITUDE)
-
-    with store.changing_predictions() as db:
-        for page in pages(views.sums_to_translate(db, source, target)):
-            sums = views.sums_numbered(db, page)
-            for total in sums:
-                moved = translated(transform(total.vector, kind))
-                # Sums hold raw features, so the transform is undone, up to its scale.
-                total.vector = moved if kind == "none" else moved * np.abs(moved).clip(0, 1)
-                total.space, total.paired_space, total.paired = target, None, None
-            views.save_sums(db, sums)
-            _sign_again(db, sums)
-        for group in groups.where(db, "1"):
-            rest = groups.remainder(db, group.number)
-            mean = None if group.is_withdrawn else groups.mean_in(db, group.number, source)
-            if mean is not None and groups.mean_in(db, group.number, target) is None:
-                rest = Remainder(source, group.views, group.images, mean)
-            if rest is not None and rest.space == source:
-                rest = rest._replace(space=target, mean=translated(rest.mean))
-                groups.set_remainder(db, group.number, rest)
+def save_map(store: DeviceStore, source: str, translation: Translation) -> None:
+    arrays = map(StoredArray.of, (translation.matrix, translation.offset))
+    with store.transaction() as db:
+        records.write(db, f"map from {source}", StoredMap(translation.space, *arrays))
 
 
-def _sign_again(db: sqlite3.Connection, sums: list[FrameSum]) -> None:
-    """So that later frames, which are in the sums' new space, can still match their views."""
-    signed: list[View] = []
-    for total in {total.view: total for total in sums}.values():
-        signed += ClassViews([], total.view).assign(total.vector[None]).changed
-    views.set_signatures(db, sums[0].space, signed)
+def _map(db: sqlite3.Connection, source: str, target: str) -> StoredMap | None:
+    stored = records.load(db, f"map from {source}", StoredMap)
+    return stored if stored and stored.target == target else None
+
+
+class Translator:
+    """Gives transformed features in the device's space, from whichever space has them."""
+
+    def __init__(self, store: DeviceStore, db: sqlite3.Connection) -> None:
+        self._db, self._space = db, store.fleet.space or ""
+        self._kind = store.fleet.transform
+        head = store.usable_head
+        self._dim = head.dim if head else 0
+        self._maps: dict[str, tuple[Floats, Floats] | None] = {}
+
+    def rows(self, found: Sequence[BySpace], *, is_raw: bool) -> tuple[list[int], Floats]:
+        """The places of those that can be had, and their rows."""
+        sources = [self._source(by_space) for by_space in found]
+        places: list[int] = []
+        rows = []
+        for space in dict.fromkeys(filter(None, sources)):
+            own = [place for place, source in enumerate(sources) if source == space]
+            page = np.array([found[place][space] for place in own])
+            page = transform(page, self._kind) if is_raw else page
+            if arrays := self._maps.get(space):
+                page = (page @ arrays[0] + arrays[1]).clip(-limits.MAGNITUDE, limits.MAGNITUDE)
+            places += own
+            rows.append(page)
+        return places, np.concatenate(rows) if rows else np.zeros((0, 0), np.float32)
+
+    def _source(self, by_space: BySpace) -> str | None:
+        if self._space in by_space:
+            return self._space
+        for space, vector in by_space.items():
+            if space not in self._maps:
+                self._maps[space] = self._arrays(space, len(vector))
+            if self._maps[space]:
+                return space
+        return None
+
+    def _arrays(self, source: str, dim: int) -> tuple[Floats, Floats] | None:
+        """None if there is no map, or none that fits."""
+        stored = _map(self._db, source, self._space)
+        if not stored or (stored.matrix.shape, stored.offset.shape) != (
+            (dim, self._dim),
+            (self._dim,),
+        ):
+            return None
+        return stored.matrix.values(), stored.offset.values()

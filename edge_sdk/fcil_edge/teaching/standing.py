@@ -1,33 +1,88 @@
-"""Taking in what the operator and the aggregator have made of a device's classes and groups."""
+"""Taking in what the fleet says of a device's classes and groups. The record is not touched."""
+
+import sqlite3
+from collections import defaultdict
 
 from msgspec.structs import replace
 
-from fcil_edge.storage import groups, images, pieces
-from fcil_edge.storage.records import NO_ROOM, TAKEN_OUT
+from fcil_edge.storage import classes, groups, parts, verdicts
+from fcil_edge.storage.groups import Group
+from fcil_edge.storage.records import GroupState
 from fcil_edge.storage.store import DeviceStore
-from fcil_proto.messages import Standing
+from fcil_edge.storage.verdicts import NO_ROOM, REMOVED, Verdict
+from fcil_proto import limits
+from fcil_proto.messages import Review, Standing
 from fcil_proto.names import clean_name, name_key
 
 
-def apply_standing(store: DeviceStore, standing: Standing) -> None:
-    """Classes take their new names, and each group notes why it is left out, if it is."""
+def review(store: DeviceStore, *, is_masked: bool) -> Review:
+    """What to ask the fleet."""
+    with store.transaction() as db:
+        if is_masked:
+            return Review(pieces=tuple(verdicts.without_batch(db, limits.CHECKED_ENTRIES)))
+        return Review(groups=tuple(verdicts.unconfirmed(db, limits.CHECKED_ENTRIES)))
+
+
+def apply_standing(store: DeviceStore, standing: Standing, asked: Review) -> None:
     aliases = {name_key(old): clean_name(new) for old, new in standing.aliases.items()}
-    verdicts = {
-        group: (item.reason, item.looks_like) for item in standing.left_out for group in item.groups
+    with store.transaction() as db:
+        _apply_verdicts(db, standing)
+        pooled = {item.piece: item for item in standing.pooled}
+        for piece, number in groups.numbers_by_id(db, pooled):
+            verdicts.note_batch(db, number, pooled[piece].batch, pooled[piece].views)
+        for _, number in groups.numbers_by_id(db, asked.groups):
+            if verdicts.reason_of(db, number) != REMOVED:
+                groups.confirm(db, number)
+        if aliases != store.fleet.aliases and store.identity.helper:
+            _seal_under_new_names(store, db, aliases)
+        # While groups are left to ask about, the next link asks again.
+        edition = 0 if len(asked.groups) == limits.CHECKED_ENTRIES else standing.edition
+        store.save_fleet(replace(store.fleet, edition=edition, aliases=aliases))
+
+
+def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
+    said = {
+        group: Verdict(item.reason, item.looks_like)
+        for item in standing.left_out
+        for group in item.groups
     }
-    pooled = {item.piece: item for item in standing.pooled}
-    with store.changing_predictions() as db:
-        renamed = images.class_names(db).keys() & aliases.keys()
-        for old in renamed:
-            images.rename_class(db, old, name_key(aliases[old]), aliases[old])
-        for number, group_id, reason, detail in groups.verdicts(db):
-            if item := pooled.get(group_id):
-                pieces.note_batch(db, number, item.batch, item.views)
-            verdict = verdicts.get(group_id, ("", ""))
-            if reason != NO_ROOM and verdict != (reason, detail):
-                groups.leave_out(db, number, *verdict)
-                groups.hide_views(db, number, verdict[0] in TAKEN_OUT)
-        # The helper sums only pieces that were sealed with one name.
-        for key in {name_key(aliases[old]) for old in renamed if name_key(aliases[old]) != old}:
-            pieces.seal_again(db, "unfilled", key)
-        store.save_fleet(replace(store.fleet, edition=standing.edition, aliases=aliases))
+    new = {number: said[group] for group, number in groups.numbers_by_id(db, said)}
+    old = verdicts.left_out(db)
+    differing = [n for n in old.keys() | new.keys() if old.get(n) != new.get(n)]
+    by_verdict: defaultdict[Verdict, list[int]] = defaultdict(list)
+    for group in groups.numbered(db, differing):
+        verdict = new.get(group.number, Verdict())
+        if _gives_way(group, old.get(group.number, Verdict()), verdict):
+            by_verdict[verdict].append(group.number)
+    for verdict, numbers in by_verdict.items():
+        verdicts.give(db, numbers, verdict)
+
+
+def _gives_way(group: Group, old: Verdict, new: Verdict) -> bool:
+    """Whether a standing can speak for this group. It lists only those that the ledger has."""
+    if old.reason == NO_ROOM or (old.reason == REMOVED and group.state == GroupState.UNCONFIRMED):
+        return False
+    # A withdrawal of a group that never arrived leaves a removed row.
+    return group.told is not None or new.reason != REMOVED
+
+
+def _seal_under_new_names(store: DeviceStore, db: sqlite3.Connection, new: dict[str, str]) -> None:
+    """The helper sums only pieces that were sealed with one name, so pieces have the fleet's.
+
+    One that is in a batch needs a new seal only if its name is no longer that of its class.
+    """
+
+    def key_now(name: str) -> str:
+        return name_key(new.get(name_key(name), name))
+
+    for key, own in classes.read_all(db).items():
+        if new.get(key) == store.fleet.aliases.get(key) or own.sharing == "private":
+            continue
+        numbers = parts.groups_of_class(db, key)
+        batched = verdicts.batched(db, numbers)
+        for group in groups.numbered(db, numbers):
+            if (piece := group.piece) is None or not group.is_settled:
+                continue
+            sealed = key_now(piece.name) if group.number in batched else name_key(piece.name)
+            if sealed != key_now(key) and verdicts.reason_of(db, group.number) != REMOVED:
+                groups.set_state(db, [group.number], GroupState.UNSURE)

@@ -1,22 +1,23 @@
 """The calls that change what a device was taught, from an app's own arguments."""
 
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import as_images
-from fcil_edge.storage import groups, pieces, views
+from fcil_edge.storage import parts
 from fcil_edge.storage.extractor_cache import ExtractorCache
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import arguments, vector_space, withdrawal
+from fcil_edge.teaching import arguments, class_changes, vector_space
 from fcil_edge.teaching.correcting import ChangeCall
 from fcil_edge.teaching.frames import FeatureFrames, FrameSource, ImageFrames
-from fcil_edge.teaching.learning import LearnCall
+from fcil_edge.teaching.learning import LearnCall, LearnOptions
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_edge.teaching.results import Changed, Learned
 from fcil_proto.errors import InputError
-from fcil_proto.names import clean_name, name_key
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 NO_LABEL = "no label"
 """Stands in for the labels of images that are to be unlearned."""
 
@@ -34,15 +35,15 @@ class Teacher:
         self._store, self._extractors, self._classifier = store, extractors, classifier
         self._on_taught = on_taught
         with store.transaction() as db:
-            self._released = views.last_sum(db)
+            self._released = parts.last_id(db)
 
     def released(self) -> int:
-        """The last sum that may be shared unasked. Later ones wait, so that groups are full."""
+        """The last part that may be shared unasked. Later ones wait, so that groups are full."""
         return self._released
 
     def _release(self) -> None:
         with self._store.transaction() as db:
-            self._released = views.last_sum(db)
+            self._released = parts.last_id(db)
         self._on_taught()
 
     def images(self, extractor: Extractor, images: Any, labels: Any, bgr: object) -> FrameSource:
@@ -63,11 +64,11 @@ class Teacher:
         names = arguments.label_names(labels, rows, len(rows))
         other = None if paired is None else self._other_extractor(extractor)
         if other is None:
-            return FeatureFrames(rows, names, extractor.info.space, None)
+            return FeatureFrames({extractor.info.space: rows}, names)
         others = arguments.features(paired, other.info.dim)
         if len(others) != len(rows):
             raise InputError(f"There are {len(rows)} features but {len(others)} paired ones.")
-        return FeatureFrames(rows, names, extractor.info.space, (other.info.space, others))
+        return FeatureFrames({extractor.info.space: rows, other.info.space: others}, names)
 
     def vectors(self, vectors: Any, labels: Any) -> FrameSource:
         store = self._store
@@ -75,7 +76,7 @@ class Teacher:
         names = arguments.label_names(labels, rows, len(rows))
         # Another thread may have settled another length since.
         rows = arguments.vectors(rows, vector_space.settle_length(store, rows.shape[1]))
-        return FeatureFrames(rows, names, store.fleet.space or "", None)
+        return FeatureFrames({store.fleet.space or "": rows}, names)
 
     def _other_extractor(self, current: Extractor) -> Extractor | None:
         """During an upgrade, the one that is not in use, if the device has it."""
@@ -83,9 +84,19 @@ class Teacher:
         space = plan.upgrade.space if plan and plan.upgrade else None
         return None if space == current.info.space else self._extractors.find(space)
 
-    def learn(self, source: FrameSource, subject: object, private: object) -> Learned:
-        options = arguments.subject(subject), arguments.flag("private", private)
-        return LearnCall(self._store, self._classifier, self._release, *options).run(source)
+    def learn(
+        self, source: FrameSource, subject: object, private: object, addition: object, more: object
+    ) -> Learned:
+        options = LearnOptions(
+            arguments.subject(subject),
+            arguments.flag("private", private),
+            None if addition is None else arguments.addition(addition),
+        )
+        if options.addition:
+            with self._store.transaction() as db:
+                class_changes.check_continuable(db, options.addition)
+        release = (lambda: None) if arguments.flag("more", more) else self._release
+        return LearnCall(self._store, self._classifier, release, options).run(source)
 
     def change(self, source: FrameSource, *, relabel: bool) -> Changed:
         try:
@@ -93,12 +104,15 @@ class Teacher:
         finally:
             self._release()
 
-    def unlearn_class(self, name: object) -> Changed:
-        key = name_key(self._store.current_name(clean_name(name)))
-        with self._store.transaction() as db:
-            standing = groups.where(db, "class = ? AND NOT is_withdrawn", key)
-            others = pieces.other_views(db, {group.number for group in standing})
-            count = withdrawal.withdraw_class(self._store, key)
+    def apply(
+        self,
+        change: Callable[Concatenate[DeviceStore, _P], _T],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _T:
+        """Make one of the changes of `class_changes`, all or nothing."""
+        with self._store.transaction():
+            result = change(self._store, *args, **kwargs)
             self._classifier.invalidate_on_commit()
         self._release()
-        return Changed(changed=count, other_views_withdrawn=others)
+        return result

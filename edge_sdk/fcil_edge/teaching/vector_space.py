@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from fcil_edge.storage import images
+from fcil_edge.storage import classes
 from fcil_edge.storage.store import DeviceStore
 from fcil_proto.errors import ExtractorError, InputError
 from fcil_proto.messages import ExtractorFile
@@ -52,7 +52,7 @@ def settle_length(store: DeviceStore, length: int) -> int:
 
 def _has_learned(store: DeviceStore) -> bool:
     with store.transaction() as db:
-        return bool(store.head or images.class_names(db))
+        return bool(store.head or classes.has_images(db))
 
 
 def _described(space: str | None) -> str:

@@ -28,6 +28,7 @@ from fcil_proto.messages import (
     LedgerEntry,
     Plan,
     Refusal,
+    Review,
     Standing,
     Translation,
     Update,
@@ -71,7 +72,7 @@ class MemoryOutbox:
     def last_task(self) -> int | None:
         return self._last_task
 
-    def space_to_translate(self) -> str | None:
+    def space_to_map(self) -> str | None:
         return None
 
     # It holds no features, so there is nothing to group, claim, delete or translate.
@@ -86,7 +87,7 @@ class MemoryOutbox:
 
     def release_features(self, before_task: int) -> None: ...
 
-    def translate(self, space: str, translation: Translation) -> None: ...
+    def save_map(self, space: str, translation: Translation) -> None: ...
 
     # It cannot mask.
 
@@ -96,9 +97,6 @@ class MemoryOutbox:
         return False
 
     def save_whitening(self, whitening: Whitening) -> None: ...
-
-    def pieces_without_batch(self) -> Sequence[bytes]:
-        return ()
 
 
 class MemoryMember:
@@ -123,7 +121,10 @@ class MemoryMember:
     def save_head(self, head: Head) -> None:
         self.head = _HEADS.setdefault(head.model.tag, head)
 
-    def save_standing(self, standing: Standing) -> None:
+    def review(self, plan: Plan) -> Review:
+        return Review()
+
+    def save_standing(self, standing: Standing, asked: Review) -> None:
         self.edition = standing.edition
 
     def is_willing(self, plan: Plan) -> bool:

@@ -62,20 +62,21 @@ async def _serve(fleet: "Fleet", *, open_tabs: bool) -> None:
 
     stop = stop_signal()
     async with contextlib.AsyncExitStack() as stack:
-        links = {}
+        services = {}
         for index, name in enumerate(_NAMES):
-            service = serving(fleet[index], fleet.device_state(index), Settings(name=name))
-            links[name] = (await stack.enter_async_context(service)).page_link
+            service = serving(fleet[index], fleet.device_state(index), Settings())
+            services[name] = await stack.enter_async_context(service)
+        links = {name: service.page_link() for name, service in services.items()}
         print(_next_steps(links, fleet.operator.page()), flush=True)
         if open_tabs:
-            _open_tabs(list(links.values()))
+            _open_tabs([service.page_link() for service in services.values()])
         await stop.wait()
 
 
 def _next_steps(links: dict[str, str], status_page: str) -> str:
     return "\n".join(
         [
-            "A fleet of two devices is running on this machine. Open each in a tab:",
+            "A fleet of two devices is running on this machine. Each link opens one tab:",
             *(f"  {name}:   {link}" for name, link in links.items()),
             f"  The fleet:  {status_page}",
             "Teach a class in one tab, then show the same thing to the other.",

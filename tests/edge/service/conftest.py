@@ -20,5 +20,5 @@ def fleet():
 @pytest.fixture
 def member(fleet):
     """The client of the fleet's first device."""
-    with served(fleet[0], fleet.device_state(0), name="Kitchen") as opened:
+    with served(fleet.restart_device(0, name="Kitchen"), fleet.device_state(0)) as opened:
         yield opened

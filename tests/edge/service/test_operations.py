@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from fcil_edge.service.operations import OPERATIONS
-from service_support import FORM, form, photos
+from service_support import FORM, Client, form, photos
 from support import samples
 
 
@@ -51,6 +51,43 @@ def test_private_images_and_one_subject_are_not_shared(member, fleet):
     assert (status["counts"]["local"], status["counts"]["held"]) == (8, 8)
 
 
+def test_an_addition_of_several_requests_is_relabelled_and_undone_whole(member, fleet):
+    dogs = photos("dog", 6)
+    number = member.upload("learn", dogs[:3], label="wolf", more=True).json["addition"]
+    member.upload("learn", dogs[3:], label="wolf", addition=number)
+    (listed,) = member.get("additions")["additions"]
+    assert (listed["id"], listed["label"], listed["images"]) == (number, "wolf", 6)
+    member.post("sync")
+    assert member.post("relabel", addition=number, label="dgo").json["changed"] == 6
+    assert member.post("rename-class", label="dgo", new_label="dog").json["changed"] == 6
+    fleet.sync()
+    assert samples(fleet)["dog"] == 6
+    assert member.post("undo", addition=number).json["changed"] == 6
+    assert member.post("sync").json["shared"] == 0
+    assert member.post("undo", addition=99).failure == (400, "bad_input")
+
+
+def test_adding_a_class_again_keeps_its_sharing(client):
+    client.post("set-sharing", label="Straße", sharing="private")
+    client.post("add-class", label="STRASSE")
+    assert client.get("progress")["classes"]["Straße"]["sharing"] == "private"
+    assert client.post("set-sharing", label="Straße", sharing="public").failure[0] == 400
+    client.post("unlearn-class", label="Straße", keep_sharing=False)
+    assert client.get("progress")["classes"] == {}
+
+
+def test_a_page_link_gives_the_token_once_and_expires(client, monkeypatch):
+    address, _, code = client.post("page-link").json["link"].partition("#")
+    assert address == f"{client.url}/"
+    assert code != client.token
+    visitor = Client(client.url, code)
+    assert visitor.post("sign-in").json == {"token": client.token}
+    assert visitor.post("sign-in").failure == (401, "bad_token")
+    monkeypatch.setattr("fcil_edge.service.access._LINK_SECONDS", 0)
+    late = Client(client.url, client.post("page-link").json["link"].partition("#")[2])
+    assert late.post("sign-in").failure == (401, "bad_token")
+
+
 def test_vectors(client, alone):
     cats, dogs = (alone.extractor().embed(photos(label)).tolist() for label in ("cat", "dog"))
     client.post("learn-features", features=cats, label="cat", private=True)
@@ -92,7 +129,7 @@ def test_the_sdks_errors_have_their_own_codes(member, fleet):
 
 @pytest.mark.logs_errors
 def test_a_bug_is_logged_and_not_shown(client, monkeypatch, caplog):
-    monkeypatch.setattr("fcil_edge.teaching.progress.progress", lambda *_: {}["a detail"])
+    monkeypatch.setattr("fcil_edge.teaching.progress.progress", lambda *_, **__: {}["a detail"])
     reply = client.send("GET", "/v1/progress")
     assert reply.failure == (500, "internal")
     assert b"a detail" not in reply.body
@@ -111,11 +148,19 @@ def test_every_reply_fits_the_openapi_description(member, fleet):
         "predict-features": member.post("predict-features", features=rows),
         "progress": member.send("GET", "/v1/progress"),
         "status": member.send("GET", "/v1/status"),
+        "additions": member.send("GET", "/v1/additions"),
+        "relabel": member.post("relabel", addition=2, label="wolf"),
+        "rename-class": member.post("rename-class", label="wolf", new_label="hound"),
+        "set-sharing": member.post("set-sharing", label="cat", sharing="open"),
+        "add-class": member.post("add-class", label="owl"),
+        "page-link": member.post("page-link"),
+        "sign-in": member.post("sign-in"),
         "correct": member.upload("correct", images, label="lynx"),
         "correct-features": member.post("correct-features", features=rows, label="fox"),
         "unlearn": member.upload("unlearn", images),
         "unlearn-features": member.post("unlearn-features", features=rows),
         "unlearn-class": member.post("unlearn-class", label="fox"),
+        "undo": member.post("undo", addition=1),
     }
 
     def check(reply, response):

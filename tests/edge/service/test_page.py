@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from fcil_edge import Device
 from service_support import add_class, camera_browser, launch, photos, served, tab, write_video
 from support import eventually, samples
 
@@ -18,7 +19,7 @@ def browser(tmp_path_factory):
 
 
 def link(client):
-    return f"{client.url}/#{client.token}"
+    return client.post("page-link").json["link"]
 
 
 @pytest.fixture
@@ -43,54 +44,211 @@ def choose(within, name, images):
     chooser.value.set_files(files)
 
 
-def test_recording_by_keyboard_shares_the_class_and_undo_takes_it_back(page, fleet):
+def expect_sharing(card, choice):
+    expect(card.locator(".sharing [aria-pressed=true]")).to_have_text(choice)
+
+
+def answer_next_question(page, *, agree):
+    """Returns a list that will hold the question."""
+    asked = []
+
+    def answer(dialog):
+        asked.append(dialog.message)
+        (dialog.accept if agree else dialog.dismiss)()
+
+    page.once("dialog", answer)
+    return asked
+
+
+@contextlib.contextmanager
+def paused_at_image(page, number):
+    """In the block, the request for this image of a drop has been made and has not been sent."""
+    routes = []
+
+    def hold(route):
+        routes.append(route)
+        if len(routes) != number:
+            route.continue_()
+
+    def wait():
+        eventually(lambda: page.wait_for_timeout(20) or len(routes) == number)
+
+    page.route(re.compile(r"/v1/learn\?"), hold)
+    yield wait
+    routes[number - 1].continue_()
+
+
+def test_a_hold_is_one_subject_which_one_click_shares_and_undo_takes_back(page, fleet):
     card = add_class(page, "cat")
     expect(button(card, "Hold to record")).to_be_focused()
-    page.keyboard.press("Space")
-    expect(card).to_contain_text("1 view from 1 image. Needs 4 more views")
-    expect(page.locator("#shared")).to_have_text("Nothing so far.")
-    expect(button(card, "Hold to record")).to_be_visible()
     page.keyboard.down("Space")
-    expect(card.locator(".state")).to_have_text("Shared")
+    expect(card).to_contain_text(re.compile(r"1 view from ([6-9]|\d\d) images. Needs 4 more views"))
     page.keyboard.up("Space")
+    expect(button(card, "Undo")).to_be_visible()
     expect(page.locator("#verdict")).to_have_text("cat")
-    expect(page.locator("#shared")).to_contain_text("Averages over")
-    assert samples(fleet)["cat"] >= 5
-    expect(card.get_by_role("button", name="Undo")).to_have_count(2)
+    expect(card).to_contain_text("lets the fleet recognise this very thing")
+    assert fleet[0].sync().shared == 0
+    button(card, "Share it as it is").click()
+    expect(card.locator(".state")).to_have_text("Shared")
+    expect_sharing(card, "Share each view")
+    fleet.sync()
+    assert fleet[1].classes == ["cat"]
     button(card, "Undo").press("Enter")
-    expect(card).to_contain_text("1 view from 1 image.")
+    expect(card.locator(".state")).to_have_text("New")
     eventually(lambda: not samples(fleet).get("cat"))
 
 
-def test_a_private_recording_is_not_shared_and_stays_private_after_a_reload(page, fleet):
-    card = add_class(page, "cat")
-    card.get_by_label("Keep on this device").check()
-    button(card, "Hold to record").hover()
-    page.mouse.down()
-    expect(card).to_contain_text(re.compile(r"([6-9]|\d\d) views"))
-    page.mouse.move(0, 0)
-    page.mouse.up()
-    expect(button(card, "Undo")).to_be_visible()
-    assert fleet[0].sync().shared == 0
+def test_a_class_that_is_kept_here_stays_so_after_a_reload_and_a_move(page, fleet):
+    cats, card, other = photos("cat", 20), add_class(page, "cat"), add_class(page, "lynx")
+    choose(card, "Add photos", cats[:2])
+    expect(card).to_contain_text("2 views from 2 images")
+    button(card, "Keep on this device").click()
+    choose(card, "Add photos", cats[2:8])
+    expect(card).to_contain_text("8 views from 8 images")
     page.reload()
-    expect(card.get_by_label("Keep on this device")).to_be_checked()
-    expect(card).to_contain_text("Only this device knows it.")
+    expect_sharing(card, "Keep on this device")
+    choose(card, "Add photos", cats[8:14])
+    expect(card).to_contain_text("14 views from 14 images. Only this device knows it.")
+    expect(card.get_by_role("button", name="Move", exact=True)).to_have_count(3)
+    button(card, "Move").click()
+    button(card, "lynx").click()
+    expect(other).to_contain_text("6 views from 6 images")
+    page.reload()
+    expect_sharing(other, "Share averages")
+    assert fleet[0].sync().shared == 0
+    assert fleet.status().classes == {}
 
 
-def test_photos_can_be_moved_to_the_right_class_and_a_class_removed(page, fleet):
-    add_class(page, "diary").get_by_label("Keep on this device").check()
-    dog, wolf = add_class(page, "dog"), add_class(page, "wolf")
-    choose(wolf, "Add photos", photos("dog", 5))
-    expect(wolf.locator(".state")).to_have_text("Shared")
-    button(wolf, "Move").click()
-    expect(wolf.locator(".targets button")).to_have_text([re.compile("dog")])
-    button(wolf, "dog").click()
-    expect(dog).to_contain_text("5 views from 5 images.")
-    eventually(lambda: samples(fleet).get("dog") == 5 and not samples(fleet).get("wolf"))
-    page.once("dialog", lambda dialog: dialog.accept())
-    button(dog, "Remove").click()
-    expect(dog).to_have_count(0)
-    assert fleet[0].progress() == {}
+def test_keeping_a_class_here_holds_during_a_drop_and_for_a_move_list_that_is_open(page, fleet):
+    card, other = add_class(page, "cat"), add_class(page, "dog")
+    choose(other, "Add photos", photos("dog", 3))
+    button(other, "Move").click()
+    with paused_at_image(page, 7) as wait:
+        choose(card, "Add photos", photos("cat", 14))
+        wait()
+        button(card, "Keep on this device").click()
+        expect(card).to_contain_text("Nothing more of it is shared.")
+    button(other, "cat").click()
+    expect(card).to_contain_text("17 images")
+    assert (fleet[0].sync().local, fleet.status().classes) == (17, {})
+
+
+def test_a_drop_on_the_wrong_class_is_moved_whole_and_a_class_removed(page, fleet):
+    cup, can = add_class(page, "cup"), add_class(page, "can")
+    choose(cup, "Add photos", photos("cup", 9))
+    expect(cup).to_contain_text("The fleet has learned from 9 views.")
+    choose(cup, "Add photos", photos("can", 5))
+    expect(cup).to_contain_text("The fleet has learned from 14 views.")
+    button(cup, "Move").click()
+    button(cup, "can").click()
+    eventually(lambda: page.wait_for_timeout(20) or samples(fleet) == {"cup": 9, "can": 5})
+    answer_next_question(page, agree=True)
+    button(can, "Remove").click()
+    expect(can).to_have_count(0)
+    assert list(fleet[0].progress()) == ["cup"]
+
+
+def test_a_mistyped_class_is_renamed_after_a_reload(page, fleet):
+    choose(add_class(page, "dgo"), "Add photos", photos("dog", 5))
+    card = page.get_by_role("region", name="dgo", exact=True)
+    expect(card.locator(".state")).to_have_text("Shared")
+    page.reload()
+    for name in "Undo", "Move":
+        expect(button(card, name)).to_be_visible()
+    button(card, "Rename").click()
+    page.keyboard.type("dog\n")
+    expect(page.locator("h3")).to_have_text(["dog"])
+    eventually(lambda: samples(fleet).get("dog") == 5 and not samples(fleet).get("dgo"))
+
+
+def test_undo_asks_first_if_other_images_would_leave_the_fleet(page, fleet):
+    cats, card = photos("cat", 5), add_class(page, "cat")
+    choose(card, "Add photos", cats[:3])
+    expect(button(card, "Undo")).to_be_visible()
+    choose(card, "Add photos", cats[3:])
+    expect(card.locator(".state")).to_have_text("Shared")
+    asked = answer_next_question(page, agree=False)
+    button(card, "Undo").click()
+    eventually(lambda: page.wait_for_timeout(20) or asked)
+    assert asked[0].startswith("3 other images would leave the fleet too")
+    assert fleet[0].sync().shared == 5
+    answer_next_question(page, agree=True)
+    button(card, "Undo").click()
+    expect(card).to_contain_text("2 images taken back. 3 other images left the fleet too")
+
+
+def test_a_double_click_undoes_one_addition_and_a_repeated_drop_makes_none(page, fleet):
+    cats, card = photos("cat", 4), add_class(page, "cat")
+    for some, additions in (cats[:2], 1), (cats[2:], 2), (cats[2:], 2):
+        choose(card, "Add photos", some)
+        expect(card.get_by_role("button", name="Undo")).to_have_count(additions)
+    expect(card).to_contain_text("2 images had been learned already.")
+    button(card, "Undo").hover()
+    page.mouse.down(), page.mouse.up()
+    expect(card.get_by_role("button", name="Undo")).to_have_count(1)
+    button(card, "Undo").hover()
+    page.mouse.down(click_count=2), page.mouse.up(click_count=2)
+    button(card, "Keep on this device").click()
+    expect_sharing(card, "Keep on this device")
+    assert fleet[0].progress()["cat"].images == 2
+
+
+def test_a_class_that_is_removed_during_a_drop_stays_gone(page, fleet):
+    card = add_class(page, "cat")
+    with paused_at_image(page, 3) as wait:
+        choose(card, "Add photos", photos("cat", 12))
+        wait()
+        answer_next_question(page, agree=True)
+        button(card, "Remove").click()
+    expect(card).to_have_count(0)
+    page.reload()
+    expect(page.locator("#connection")).to_have_text("Connected")
+    assert (fleet[0].sync().shared, fleet[0].progress()) == (0, {})
+
+
+def test_a_dropped_folder_is_learned(page, tmp_path):
+    (tmp_path / "cats" / "more").mkdir(parents=True)
+    for number, photo in enumerate(photos("cat", 6)):
+        (tmp_path / "cats" / ("more" * (number % 2)) / f"{number}.png").write_bytes(photo)
+    for name in ".DS_Store", "._0.png", "notes.txt":
+        (tmp_path / "cats" / name).write_text("?")
+    card = add_class(page, "cat")
+    box, browser = card.bounding_box(), page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(tmp_path / "cats")], "dragOperationsMask": 1}
+    for step in "dragEnter", "dragOver", "drop":
+        place = {"x": box["x"] + 20, "y": box["y"] + 20}
+        browser.send("Input.dispatchDragEvent", {"type": step, "data": data, **place})
+    expect(card).to_contain_text("The fleet has learned from 6 views.")
+    expect(card.locator(".message")).to_be_empty()
+
+
+def test_a_proxys_own_answer_is_named_and_all_that_was_not_learned_is_counted(page):
+    card = add_class(page, "cat")
+    page.route(re.compile(r"/v1/learn\?"), lambda route: route.fulfill(status=502, body="<html>"))
+    choose(card, "Add photos", photos("cat", 20))
+    expect(card).to_contain_text(re.compile("20 images not learned. A proxy answered.*502"))
+
+
+def test_a_muted_camera_is_explained_and_teaches_nothing(page, fleet):
+    card = add_class(page, "cat")
+    page.evaluate("""() => {
+        const [track] = document.querySelector("video").srcObject.getVideoTracks();
+        Object.defineProperty(track, "muted", { value: true });
+        track.dispatchEvent(new Event("mute"));
+    }""")
+    expect(page.locator("#camera-note")).to_contain_text("The camera is muted")
+    button(card, "Hold to record").click()
+    expect(card).to_contain_text("The camera gives no picture.")
+    assert fleet[0].additions() == []
+
+
+def test_a_device_with_no_extractor_says_so(browser, state):
+    with (
+        Device(state) as device,
+        served(device, state) as client,
+        tab(browser, link(client)) as page,
+    ):
+        expect(page.locator("#obstacle")).to_contain_text(re.compile("no extractor.*--extractor"))
 
 
 def test_undo_takes_back_only_what_that_drop_added(page, fleet):
@@ -122,7 +280,7 @@ def test_names_stay_text_and_fit_a_phone(browser, member, fleet, scheme):
         expect(page.locator("#verdict")).to_have_text(marked_up)
         expect(page.locator("#verdict-note")).to_have_text("Learned from other devices")
         button(page, marked_up).click()
-        expect(page.locator("h3")).to_have_text([marked_up, long, "__proto__"])
+        expect(page.locator("h3")).to_have_text([marked_up, "__proto__", long])
         expect(page.locator("video")).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
@@ -135,7 +293,7 @@ def test_a_refused_camera_is_explained_and_photos_still_work(browser, client):
         expect(page.locator("#connection")).to_have_text("No fleet")
         card = add_class(page, "dog")
         button(card, "Hold to record").click()
-        expect(card).to_contain_text("The camera is not on.")
+        expect(card).to_contain_text("The camera gives no picture.")
         choose(card, "Add photos", photos("dog"))
         choose(page, "Try a photo", photos("dog", 1))
         expect(page.locator("#verdict")).to_have_text("dog")
@@ -149,10 +307,16 @@ def test_a_missing_camera_is_explained(browser, client):
         expect(page.locator("#camera-note")).to_contain_text("No camera was found.")
 
 
-def test_it_asks_for_the_token_and_keeps_it_out_of_the_address(browser, client):
-    with tab(browser, f"{client.url}/#wrong") as page:
-        expect(page.get_by_role("alert")).to_have_text("That token is not this device's.")
+def test_a_link_works_once_and_the_token_can_be_typed(browser, client):
+    used = link(client)
+    with tab(browser, used) as page:
+        expect(page.get_by_label("Teach a class")).to_be_focused()
         assert page.url == f"{client.url}/"
+    with tab(browser, used) as page:
+        expect(page.get_by_role("alert").first).to_contain_text("That link has been used")
+        expect(page.get_by_label("Token")).to_be_focused()
+        page.keyboard.type("wrong\n")
+        expect(page.get_by_role("alert")).to_have_text("That token is not this device's.")
         page.keyboard.type(f" {client.token}\n")
         expect(page.get_by_label("Teach a class")).to_be_focused()
 
@@ -174,3 +338,19 @@ def test_it_says_when_the_fleet_or_the_device_is_away_and_recovers(browser, flee
                 fleet.restore(0)
                 button(page, "Sync now").click()
                 expect(card.locator(".state")).to_have_text("Shared")
+
+
+def test_a_removal_waits_for_the_fleet_and_a_failed_sync_clears(page, fleet):
+    fleet.teach(0, "cat")
+    fleet.cut(0)
+    expect(page.locator("#connection")).to_have_text("Offline")
+    answer_next_question(page, agree=True)
+    button(page, "Remove").click()
+    expect(page.locator("#withdrawing")).to_contain_text(re.compile("Waiting.*10 images", re.S))
+    page.route(re.compile("timeout=10"), lambda r: r.continue_(url=r.request.url[:-1]), times=1)
+    button(page, "Sync now").click()
+    expect(page.locator("#sync-result")).to_have_attribute("data-tone", "bad")
+    fleet.restore(0)
+    fleet.sync()
+    expect(page.locator("#sync-result")).to_be_empty()
+    expect(page.locator("#withdrawing")).to_be_hidden()

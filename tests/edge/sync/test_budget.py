@@ -25,7 +25,9 @@ def test_a_budget_is_kept_across_restarts_and_loses_nothing(fcil_fleet):
     assert fcil_fleet.wires[3].bytes.total <= 30_000
     fcil_fleet.restart_device(3, budget=None).sync()
     assert sum(samples(fcil_fleet).values()) == 50 * (number + 1)
-    assert stored(fcil_fleet.device_state(3), "SELECT count(*) FROM sums") == [(0,)]
+    assert stored(fcil_fleet.device_state(3), "SELECT count(*) FROM groups WHERE has_features") == [
+        (0,)
+    ]
 
 
 def test_a_kill_during_a_pull_charges_about_the_true_bytes(state):

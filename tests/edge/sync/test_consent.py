@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from fcil_aggregator.pooling import intake
+from fcil_aggregator.pooling import keeper
 from fcil_aggregator.store import snapshot
 from fcil_edge import Device, InputError, RefusedError
 from fcil_edge.storage.records import Pins
@@ -124,8 +124,8 @@ def test_a_masked_device_sends_no_mean_when_masking_is_dropped(fcil_fleet, monke
 
 @pytest.mark.fcil_fleet(1, privacy="masked", background=False)
 def test_a_piece_that_is_said_to_find_no_room_is_not_offered_as_a_mean(fcil_fleet, monkeypatch):
-    honest = intake.pool
-    monkeypatch.setattr(intake, "pool", lambda *given: replace(honest(*given), no_room=(0,)))
+    honest = keeper.pool
+    monkeypatch.setattr(keeper, "pool", lambda *given: replace(honest(*given), no_room=(0,)))
     fcil_fleet.teach(0, "cat", count=1)
     turn_dishonest(fcil_fleet, monkeypatch, lambda honest: replace(honest, masking=None))
     device = fcil_fleet.restart_device(0, allow="floor")

@@ -5,6 +5,7 @@ import pytest
 
 from device_support import burst, images, places, stored
 from fcil_edge import Device, Progress
+from fcil_edge.storage import additions
 from fcil_edge.teaching import placement
 from fcil_learning.views import KEPT_FRAMES
 from support import ledger_groups, samples
@@ -92,17 +93,32 @@ def test_a_private_frame_stays_out_of_the_mean_of_the_view_that_it_matches(fcil_
 @pytest.mark.parametrize("private", [False, True])
 def test_a_camera_left_on_one_scene_holds_a_bounded_amount(alone, state, monkeypatch, private):
     monkeypatch.setattr(placement, "TRACED_FRAMES", 100)
+    monkeypatch.setattr(additions, "KEPT_ADDITIONS", 2)
     (scene,) = images("door", 1)
-    tables = "images", "sums", "vectors", "views", "origins"
+    tables = "parts", "vectors", "views", "images"
 
     def record(seed):
         for part in np.split(np.array(burst(scene, 300, seed)), 10):
             alone.learn(part, "door", private=private)
         return [stored(state, f"SELECT count(*) FROM {table}")[0][0] for table in tables]
 
-    first = record(0)
-    assert record(1) == first
-    assert first <= [200, 2 * KEPT_FRAMES, 2 * KEPT_FRAMES, 1, 1]
+    first, second = record(0), record(1)
+    assert second[:3] == first[:3]
+    assert max(first[:2]) <= 2 * KEPT_FRAMES + 3
+    assert second[2:] == [1, 600 if private else 200]
     assert alone.progress()["door"].images == 600
-    alone.unlearn(burst(scene, 300))
+    alone.unlearn(burst(scene, 300) + burst(scene, 300, 1) * private)
     assert (alone.progress(), alone.classes) == ({}, [])
+
+
+def test_one_subject_is_one_view_however_it_looks(alone):
+    alone.learn(images("cat", 4), "cat", subject="Tom")
+    assert alone.learn(images("cat", 3, seed=1), "cat", subject="Tom").similar == 3
+    alone.learn(images("cat", 2, seed=2), "cat", subject="Kit")
+    assert alone.progress()["cat"].views == 2
+
+
+def test_new_subjects_do_not_make_views_of_one_scene(alone):
+    for number, frame in enumerate(burst(images("door", 1)[0], 9)):
+        alone.learn(frame, "door", subject=str(number))
+    assert alone.progress()["door"].views == 1

@@ -5,6 +5,7 @@ import pytest
 
 from device_support import burst, images, of_kind, places, stored
 from fcil_edge import Extractor
+from fcil_edge.storage.vectors import Owner
 from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto.head import transform
 from fcil_proto.messages import Amend, Contribute
@@ -12,6 +13,7 @@ from support import samples
 
 pytestmark = pytest.mark.fcil_fleet(2)
 MANY = {f"class {number}": images(f"class {number}", 5) for number in range(100)}
+HALF_MADE_PAIRS = f"SELECT count(*) FROM vectors WHERE kind = {Owner.IMAGE:d}"
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def test_known_images_learned_again_pair_their_group_and_count_once(sent, fcil_f
     expected = np.array([0.5, 0.5, 1, 1, 1, 1]) @ rows / 5
     assert change.paired.values() == pytest.approx(expected, abs=0.002)
     assert (of_kind(sent, Contribute), samples(fcil_fleet)) == ([], {"cat": 6})
-    assert stored(fcil_fleet.device_state(0), "SELECT count(*) FROM pairings") == [(0,)]
+    assert stored(fcil_fleet.device_state(0), HALF_MADE_PAIRS) == [(0,)]
 
 
 def test_a_fleet_moves_on_photos_that_it_already_had(fcil_fleet, new_file):
@@ -75,6 +77,9 @@ def test_what_a_sleeper_kept_to_itself_crosses_into_the_new_space(fcil_fleet, ne
     for label in "few", "me", "withdrawn":
         assert sleeper.predict(images(label, 1, seed=1)[0]).label == label
     sleeper.learn(images("few", 2, seed=2), "few")
+    assert sleeper.sync().held == 5  # A translated feature is never shared.
+    assert sleeper.progress()["few"].needed == 3
+    sleeper.learn(images("few", 3), "few")
     sleeper.sync()
     assert (samples(fcil_fleet)["few"], places(sleeper)) == (5, (5, 0, 7))
     assert sleeper.traffic.messages["translate"] == 1
@@ -86,9 +91,9 @@ def test_half_made_pairs_are_deleted_when_the_upgrade_is_called_off(fcil_fleet, 
     fcil_fleet.upgrade(new_file)
     device.learn(cats[:2], "cat")
     device.learn(images("dog", 3), "dog")
-    assert stored(fcil_fleet.device_state(0), "SELECT count(*) FROM pairings") == [(2,)]
+    assert stored(fcil_fleet.device_state(0), HALF_MADE_PAIRS) == [(2,)]
     fcil_fleet.operator.roll_back_upgrade()
     fcil_fleet.sync()
     fcil_fleet.teach(0, "dog", count=2)
-    assert stored(fcil_fleet.device_state(0), "SELECT count(*) FROM pairings") == [(0,)]
+    assert stored(fcil_fleet.device_state(0), HALF_MADE_PAIRS) == [(0,)]
     assert samples(fcil_fleet) == {"cat": 5, "dog": 5}

@@ -4,7 +4,7 @@ const TOKEN_KEY = "fcil-token";
 const POLL_TIMEOUT_MS = 5000;
 const SYNC_SECONDS = 10;
 
-/** `code` is the API's own, or "unreachable". */
+/** `code` is the API's own, "unreachable" if nothing answered, or "proxy" if something else did. */
 export class ApiError extends Error {
   constructor(code, message) {
     super(message);
@@ -12,63 +12,62 @@ export class ApiError extends Error {
   }
 }
 
-export function hasToken() {
-  return sessionStorage.getItem(TOKEN_KEY) !== null;
+/** `secret` is the token, or the code of a link that works once. */
+export async function signIn(secret) {
+  const { token } = await call("sign-in", { method: "POST" }, secret.trim());
+  sessionStorage.setItem(TOKEN_KEY, token);
 }
 
-export function setToken(token) {
-  sessionStorage.setItem(TOKEN_KEY, token.trim());
-}
-
-async function call(path, request) {
+async function call(path, request, token = sessionStorage.getItem(TOKEN_KEY) ?? "") {
   // A header cannot hold every character that someone might paste.
-  const token = encodeURIComponent(sessionStorage.getItem(TOKEN_KEY) ?? "");
-  const headers = { Authorization: `Bearer ${token}` };
-  let reply, content;
+  const headers = { Authorization: `Bearer ${encodeURIComponent(token)}` };
+  let reply, text;
   try {
     reply = await fetch(`v1/${path}`, { headers, ...request });
-    content = await reply.json();
+    text = await reply.text();
   } catch {
     throw new ApiError("unreachable", "The device does not answer.");
   }
+  if (!reply.headers.get("Content-Type")?.startsWith("application/json")) throw fromProxy(reply);
+  const content = JSON.parse(text);
   if (!reply.ok) throw new ApiError(content.error, content.result?.failed[0] ?? content.message);
   return content;
+}
+
+function fromProxy({ status, statusText }) {
+  const answer = `${status} ${statusText}`.trim();
+  const message = `A proxy answered in the device's place: ${answer}.`;
+  return new ApiError(status === 413 ? "too_large" : "proxy", message);
 }
 
 function get(path) {
   return call(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
 }
 
-function post(path, options, images = []) {
-  const form = new FormData();
-  for (const image of images) form.append("image", image);
-  const body = images.length > 0 ? form : undefined;
-  return call(`${path}?${new URLSearchParams(options)}`, { method: "POST", body });
+/** Options that are null are left out. */
+function post(path, options, image) {
+  const given = Object.entries(options).filter(([, value]) => value !== null);
+  return call(`${path}?${new URLSearchParams(given)}`, { method: "POST", body: image });
 }
 
 export const status = () => get("status");
-export const progress = () => get("progress");
+export const progress = () => get("progress?own_labels=true");
+export const additions = () => get("additions");
 export const sync = () => post("sync", { timeout: SYNC_SECONDS });
-export const predict = (image, top) => post("predict", { top }, [image]);
-export const learn = (image, label, isPrivate) =>
-  post("learn", { label, private: isPrivate }, [image]);
-export const correct = (images, label) => post("correct", { label }, images);
-export const unlearn = (images) => post("unlearn", {}, images);
-export const unlearnClass = (label) => post("unlearn-class", { label });
+export const predict = async (image, top) => post("predict", { top }, await bytesOf(image));
+export const learn = async (image, options) => post("learn", options, await bytesOf(image));
+export const addClass = (label) => post("add-class", { label });
+export const setSharing = (label, sharing) => post("set-sharing", { label, sharing });
+export const renameClass = (label, name) => post("rename-class", { label, new_label: name });
+export const removeClass = (label) => post("unlearn-class", { label, keep_sharing: false });
+export const undo = (addition) => post("undo", { addition });
+export const relabel = (addition, label) => post("relabel", { addition, label });
 
-/** Split images into lists that each fit one request. */
-export function inRequests(images, limits) {
-  const formOverhead = 1024;
-  const requests = [];
-  let room = 0;
-  for (const image of images) {
-    const size = image.size + formOverhead;
-    if (size > room || requests.at(-1).length === limits.images) {
-      requests.push([]);
-      room = limits.upload_bytes;
-    }
-    requests.at(-1).push(image);
-    room -= size;
+/** `fetch` would report a file that cannot be read as it does a device that is away. */
+async function bytesOf(image) {
+  try {
+    return await image.arrayBuffer();
+  } catch {
+    throw new ApiError("bad_image", "The image cannot be read. Its file may have been moved.");
   }
-  return requests;
 }

@@ -5,6 +5,7 @@ import { byId, setText } from "./dom.js";
 const FRAME_PIXELS = 320;
 const JPEG_QUALITY = 0.9;
 const PHOTOS_STILL_WORK = "You can still teach and try it with photos.";
+const MUTED = "The camera is muted, by a switch or by the system, so it gives no picture.";
 const PROBLEMS = {
   NotAllowedError:
     "The camera was refused. Allow it in this site's settings, beside the address bar, then choose Start camera.",
@@ -29,7 +30,7 @@ export class Camera {
   }
 
   get isOn() {
-    return this.#stream !== null && this.#video.videoWidth > 0;
+    return this.#stream !== null && !this.#track.muted && this.#video.videoWidth > 0;
   }
 
   async start(choice = { facingMode: "environment" }) {
@@ -77,6 +78,9 @@ export class Camera {
     this.#track.addEventListener("ended", () => {
       this.stop(`The camera was unplugged or taken away. ${PHOTOS_STILL_WORK}`);
     });
+    const explainMuting = () => this.#stream && this.#update(this.#track.muted ? MUTED : "");
+    for (const type of ["mute", "unmute"]) this.#track.addEventListener(type, explainMuting);
+    if (this.#track.muted) explainMuting(); // Then `play` waits for a first frame.
     this.#video.classList.toggle(
       "mirrored",
       this.#track.getSettings().facingMode !== "environment",
@@ -87,7 +91,7 @@ export class Camera {
     this.#cameraIds = inputs
       .filter(({ kind }) => kind === "videoinput")
       .map(({ deviceId }) => deviceId);
-    this.#update("");
+    explainMuting();
   }
 
   #startNext() {

@@ -1,52 +1,85 @@
-// One class: recording it, adding photos, its progress, and taking mistakes back.
+// One class, as the device has it: teaching it, its sharing, and mending mistakes.
 
+import { AdditionRow } from "./addition-row.js";
 import * as api from "./api.js";
-import { Batch } from "./batch.js";
-import { acceptFiles, byId, copyOfTemplate, fillBar, onHold, setText, sleep } from "./dom.js";
+import { byId, copyOfTemplate, fillBar, onClick, onHold, setText } from "./dom.js";
+import { acceptFiles } from "./files.js";
+import { Teaching } from "./teaching.js";
 import * as wording from "./wording.js";
 
-const FRAME_INTERVAL_MS = 150;
-const MOST_FRAMES = 200;
-const KEPT_BATCHES = 5;
+const SHOWN_ADDITIONS = 5;
 
 export class ClassCard {
   element = copyOfTemplate("class-card");
-  #batches = [];
+  #rows = new Map();
+  /** The recordings and drops that are under way, each with the promise of its end. */
+  #teachings = new Map();
   #isRecording = false;
-  #progress;
-  #status;
   #page;
 
-  /** `page` has the `camera`, all the `cards()`, `refresh()` and `remove(card)`. */
-  constructor(name, isPrivate, page) {
+  /** `page` has the `camera`, the device's latest `state`, `refresh()` and `focus(name)`. */
+  constructor(name, page) {
     this.name = name;
     this.#page = page;
-    this.#part(".private").checked = isPrivate;
-    this.#part(".private").addEventListener("change", () => this.#explainPrivacy());
-    this.#part(".remove").addEventListener("click", () => this.#remove());
     onHold(this.#part(".record"), (isHeld) => this.#record(isHeld));
-    acceptFiles(this.element, this.#part(".add-photos"), (photos) => this.#teach(photos));
-  }
-
-  get isPrivate() {
-    return this.#part(".private").checked;
+    acceptFiles(this.element, this.#part(".add-photos"), (photos) => this.#addPhotos(photos));
+    onClick(this.#part(".remove"), () => this.#remove());
+    onClick(this.#part(".offer button"), () => this.#setSharing("open"));
+    for (const button of this.#part(".sharing").children)
+      onClick(button, () => this.#chooseSharing(button.value));
+    onClick(this.#part(".rename"), () => this.#askForName());
+    this.#part(".new-name").addEventListener("submit", (event) => this.#rename(event));
+    this.#part(".new-name").addEventListener("reset", () => this.#closeNameForm());
   }
 
   focus() {
     this.#part(this.#page.camera.isOn ? ".record" : ".add-photos").focus();
   }
 
-  /** `progress` is undefined while nothing of the class has been taught here. */
-  update(progress, status) {
-    this.#progress = progress;
-    this.#status = status;
-    const { badge, tone, advice, share } = wording.classState(progress, status, this.isPrivate);
+  update({ status, classes, additions }) {
+    const progress = classes.get(this.name);
+    const { badge, tone, advice, share } = wording.classState(progress, status);
+    const offer = wording.offer(progress, status);
     this.element.dataset.tone = tone;
     this.element.setAttribute("aria-label", this.name);
     setText(this.#part("h3"), this.name);
     setText(this.#part(".state"), badge);
-    setText(this.#part(".advice"), advice);
+    setText(this.#part(".advice"), `${advice} ${wording.fleetName(progress)}`.trim());
     fillBar(this.#part(".bar"), share);
+    setText(this.#part(".offer p"), offer);
+    this.#part(".offer").hidden = !offer;
+    for (const button of this.#part(".sharing").children)
+      button.setAttribute("aria-pressed", button.value === progress.sharing);
+    this.#part("[value=open]").hidden = status.is_masked && progress.sharing !== "open";
+    const own = additions.filter(({ labels }) => labels.includes(this.name));
+    this.#showAdditions(own.slice(0, SHOWN_ADDITIONS));
+  }
+
+  /** A row that is shown already stays where it is, so that the focus does. */
+  #showAdditions(latest) {
+    for (const [id, row] of this.#rows) {
+      if (latest.some((addition) => addition.id === id)) continue;
+      row.element.remove();
+      this.#rows.delete(id);
+    }
+    const list = this.#part(".additions");
+    const growing = [...this.#teachings.keys()].map(({ addition }) => addition);
+    latest.forEach((addition, place) => {
+      if (!this.#rows.has(addition.id)) {
+        this.#rows.set(addition.id, this.#newRow(addition.id));
+        list.insertBefore(this.#rows.get(addition.id).element, list.children[place] ?? null);
+      }
+      this.#rows.get(addition.id).update(addition, growing.includes(addition.id));
+    });
+  }
+
+  #newRow(id) {
+    return new AdditionRow({
+      undo: () => this.#changeAddition(id, "taken back", () => api.undo(id)),
+      move: (name) =>
+        this.#changeAddition(id, `moved to ${wording.quoted(name)}`, () => api.relabel(id, name)),
+      targets: () => [...this.#page.state.classes.keys()].filter((name) => name !== this.name),
+    });
   }
 
   // Teaching
@@ -55,11 +88,11 @@ export class ClassCard {
     if (this.#isRecording) return;
     const { camera } = this.#page;
     if (!camera.isOn) {
-      this.#say("The camera is not on. Start it, or add photos.", "bad");
+      this.#say("The camera gives no picture. Start it, or add photos.", "bad");
       return;
     }
     this.#showRecording(true);
-    await this.#teach(framesWhile(camera, isHeld));
+    await this.#teach((teaching) => teaching.record(this.name, camera, isHeld));
     this.#showRecording(false);
   }
 
@@ -70,106 +103,101 @@ export class ClassCard {
     byId("recording-badge").hidden = !isRecording;
   }
 
-  /** One image at a time, so that the batch holds only what it added, and Undo takes no more. */
-  async #teach(images) {
-    const batch = new Batch(this.isPrivate);
-    const outcome = { duplicates: 0, doubts: [], failures: [] };
-    batch.isBusy = true;
+  #addPhotos(photos) {
+    const { limits } = this.#page.state.status;
+    if (photos.length === 0) this.#say("There are no photos in that.", "bad");
+    else this.#teach((teaching) => teaching.addPhotos(this.name, photos, limits));
+  }
+
+  async #teach(start) {
+    const teaching = new Teaching(this.#page.refresh);
     this.#say("");
-    for await (const image of images) {
-      try {
-        const result = await api.learn(image, this.name, batch.isPrivate);
-        outcome.duplicates += result.duplicates;
-        outcome.doubts.push(...result.doubted);
-        if (result.learned > 0) this.#addTo(batch, image);
-      } catch (error) {
-        outcome.failures.push(wording.failure(error, image));
-        if (!["bad_image", "too_large"].includes(error.code)) break;
-      }
-      this.#page.refresh();
-    }
-    batch.isBusy = false;
-    this.#say(wording.taught(outcome), outcome.failures.length > 0 ? "bad" : "waiting");
+    this.#teachings.set(teaching, start(teaching));
+    await this.#teachings.get(teaching);
+    this.#teachings.delete(teaching);
+    const { outcome } = teaching;
+    this.#say(wording.taught(outcome), outcome.notLearned > 0 ? "bad" : "waiting");
+    await this.#page.refresh();
   }
 
-  #addTo(batch, image) {
-    batch.add(image);
-    if (batch.card === null) this.#keep(batch);
+  /** An image that was sent after a rename or a removal would bring the class back. */
+  async #endOfTeaching() {
+    while (this.#teachings.size > 0) await Promise.all(this.#teachings.values());
   }
 
-  #explainPrivacy() {
-    const explanation = this.isPrivate
-      ? "What you add from now on is never shared."
-      : "What you add from now on may be shared.";
-    this.#say(explanation, "muted");
-    this.update(this.#progress, this.#status);
+  // Sharing
+
+  #chooseSharing(sharing) {
+    const isNew = sharing !== this.#page.state.classes.get(this.name).sharing;
+    if (isNew && sharing === "open" && !confirm(wording.openQuestion(this.name))) return;
+    this.#setSharing(sharing);
   }
 
-  // Taking back
-
-  /** Images that may be shared never go to a private class, whose name would leave with them. */
-  targetsFor(batch) {
-    return this.#page
-      .cards()
-      .filter((card) => card !== this && (batch.isPrivate || !card.isPrivate));
+  #setSharing(sharing) {
+    this.#part(`[value=${sharing}]`).focus();
+    this.#change(async () => wording.sharingSet(await api.setSharing(this.name, sharing)));
   }
 
-  undo(batch) {
-    return this.#change(batch, api.unlearn, "taken back");
-  }
+  // Mending mistakes
 
-  async move(batch, target) {
-    const correct = (images) => api.correct(images, target.name);
-    if (await this.#change(batch, correct, `moved to ${wording.quoted(target.name)}`))
-      target.#keep(batch);
-  }
-
-  /** Returns whether it was done. If not, the batch stays, so that it can be tried again. */
-  async #change(batch, call, outcome) {
-    const total = { changed: 0, others_withdrawn: 0 };
-    batch.isBusy = true;
+  async #changeAddition(id, outcome, call) {
     this.focus();
-    try {
-      for (const images of api.inRequests(batch.images, this.#status.limits)) {
-        const result = await call(images);
-        for (const key of Object.keys(total)) total[key] += result[key];
-      }
-      this.#drop(batch);
-      this.#say(wording.changed(total, outcome), "muted");
-      return true;
-    } catch (error) {
-      this.#say(error.message, "bad");
-      return false;
-    } finally {
-      batch.isBusy = false;
-      this.#page.refresh();
-    }
+    await this.#change(async () => {
+      // Read now, since its images may have been grouped with others a moment ago.
+      const addition = (await api.additions()).additions.find((item) => item.id === id);
+      const question = addition && wording.othersQuestion(addition);
+      if (question && !confirm(question)) return "";
+      return wording.changed(await call(), outcome);
+    });
+  }
+
+  #askForName() {
+    const input = this.#part(".new-name input");
+    this.#part(".new-name").hidden = false;
+    input.value = this.name;
+    input.select();
+  }
+
+  #closeNameForm() {
+    this.#part(".new-name").hidden = true;
+    this.#part(".rename").focus();
+  }
+
+  async #rename(event) {
+    event.preventDefault();
+    const name = this.#part(".new-name input").value.trim();
+    const isOther = (known) =>
+      known !== this.name && wording.classKey(known) === wording.classKey(name);
+    const other = [...this.#page.state.classes.keys()].find(isOther);
+    if (other && !confirm(wording.mergeQuestion(this.name, other))) return;
+    await this.#change(async () => {
+      await this.#endOfTeaching();
+      await api.renameClass(this.name, name);
+      this.#closeNameForm();
+    });
+    this.#page.focus(name);
   }
 
   async #remove() {
+    const isEmpty = this.#page.state.classes.get(this.name).images + this.#teachings.size === 0;
     const question = `Take back all that this device taught of ${wording.quoted(this.name)}?`;
+    if (!isEmpty && !confirm(question)) return;
+    for (const teaching of this.#teachings.keys()) teaching.stop();
+    await this.#change(async () => {
+      await this.#endOfTeaching();
+      await api.removeClass(this.name);
+      byId("class-name").focus();
+    });
+  }
+
+  /** Run `change`, and show what it says or why it failed. */
+  async #change(change) {
     try {
-      if (this.#progress || this.#batches.length > 0) {
-        if (!confirm(question)) return;
-        await api.unlearnClass(this.name);
-      }
-      await this.#page.remove(this);
+      this.#say((await change()) ?? "", "muted");
     } catch (error) {
       this.#say(error.message, "bad");
     }
-  }
-
-  #keep(batch) {
-    batch.card = this;
-    batch.showTargets(false);
-    this.#batches.push(batch);
-    this.#part(".batches").prepend(batch.element);
-    if (this.#batches.length > KEPT_BATCHES) this.#drop(this.#batches[0]);
-  }
-
-  #drop(batch) {
-    this.#batches = this.#batches.filter((other) => other !== batch);
-    batch.element.remove();
+    await this.#page.refresh();
   }
 
   #say(message, tone) {
@@ -179,14 +207,4 @@ export class ClassCard {
   #part(selector) {
     return this.element.querySelector(selector);
   }
-}
-
-/** Even the shortest press gives one frame. */
-async function* framesWhile(camera, isHeld) {
-  let count = 0;
-  do {
-    const interval = sleep(FRAME_INTERVAL_MS);
-    yield await camera.frame();
-    await interval;
-  } while (isHeld() && camera.isOn && ++count < MOST_FRAMES);
 }

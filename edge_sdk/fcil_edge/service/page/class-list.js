@@ -1,70 +1,67 @@
 // The classes: a card for each that is taught here, and a button for each that the fleet taught.
 
+import * as api from "./api.js";
 import { ClassCard } from "./class-card.js";
-import { byId, textButton } from "./dom.js";
-import { classKey } from "./wording.js";
+import { byId, setText, textButton } from "./dom.js";
+import { classKey, withdrawing } from "./wording.js";
 
 const SHOWN_FLEET_CLASSES = 40;
 
 export class ClassList {
   #cards = new Map();
   #shownFleetClasses = "";
-  #status;
-  #progress;
   #page;
 
   /** `refresh` fetches the device's state, and passes it to `update`. */
   constructor(camera, refresh) {
-    this.#page = {
-      camera,
-      refresh,
-      cards: () => [...this.#cards.values()],
-      remove: (card) => this.#remove(card),
-    };
+    this.#page = { camera, refresh, state: null, focus: (name) => this.#focus(name) };
     byId("new-class").addEventListener("submit", (event) => {
       event.preventDefault();
       const name = byId("class-name").value.trim();
-      byId("class-name").value = "";
-      if (name) this.#open(name);
+      if (name) this.#add(name);
     });
   }
 
-  update(status, progress) {
-    this.#status = status;
-    this.#progress = progress;
-    const byKey = new Map();
-    for (const [name, own] of Object.entries(progress)) {
-      byKey.set(classKey(name), own);
-      // A class with nothing to share stays that way after a reload, until someone says otherwise.
-      this.#cardFor(name, own.shared_views + own.held_views === 0).name = name;
+  update(state) {
+    const { status, classes } = state;
+    this.#page.state = state;
+    for (const [name, card] of this.#cards) {
+      if (classes.has(name)) continue;
+      card.element.remove();
+      this.#cards.delete(name);
     }
-    for (const [key, card] of this.#cards) card.update(byKey.get(key), status);
-    byId("first-steps").hidden = this.#cards.size > 1;
-    this.#showFleetClasses(status.classes.filter((name) => !this.#cards.has(classKey(name))));
+    for (const name of [...classes.keys()].reverse()) this.#cardFor(name).update(state);
+    byId("first-steps").hidden = classes.size > 1;
+    const leaving = status.online ? [] : status.counts.withdrawing;
+    setText(byId("withdrawing").querySelector("p"), withdrawing(leaving));
+    byId("withdrawing").hidden = leaving.length === 0;
+    this.#showFleetClasses(status.classes.filter((name) => !state.taught.has(classKey(name))));
   }
 
-  #cardFor(name, isPrivate) {
-    const key = classKey(name);
-    if (!this.#cards.has(key)) {
-      this.#cards.set(key, new ClassCard(name, isPrivate, this.#page));
-      byId("classes").prepend(this.#cards.get(key).element);
+  #cardFor(name) {
+    if (!this.#cards.has(name)) {
+      this.#cards.set(name, new ClassCard(name, this.#page));
+      byId("classes").prepend(this.#cards.get(name).element);
     }
-    return this.#cards.get(key);
+    return this.#cards.get(name);
   }
 
-  #open(name) {
-    const card = this.#cardFor(name, false);
-    this.update(this.#status, this.#progress);
-    card.focus();
+  #focus(name) {
+    for (const [known, card] of this.#cards) if (classKey(known) === classKey(name)) card.focus();
   }
 
-  async #remove(card) {
-    // First, or a reply that was already on its way would bring the card back.
+  async #add(name) {
+    const alert = byId("new-class").querySelector("[role=alert]");
+    byId("class-name").value = "";
+    try {
+      await api.addClass(name);
+      setText(alert, "");
+    } catch (error) {
+      byId("class-name").value ||= name;
+      setText(alert, error.message);
+    }
     await this.#page.refresh();
-    this.#cards.delete(classKey(card.name));
-    card.element.remove();
-    this.update(this.#status, this.#progress);
-    byId("class-name").focus();
+    if (byId("class-name").value === "") this.#focus(name);
   }
 
   /** The buttons are replaced only when the names change, so that the focus stays. */
@@ -74,7 +71,7 @@ export class ClassList {
     this.#shownFleetClasses = joined;
     const shown = names
       .slice(-SHOWN_FLEET_CLASSES)
-      .map((name) => textButton(name, () => this.#open(name)));
+      .map((name) => textButton(name, () => this.#add(name)));
     const rest = names.length > shown.length ? [`and ${names.length - shown.length} more`] : [];
     byId("fleet-classes")
       .querySelector(".row")

@@ -18,28 +18,16 @@ export function fillBar(bar, share) {
   bar.firstElementChild.style.width = `${100 * share}%`;
 }
 
-export function textButton(text, onClick) {
-  const button = Object.assign(document.createElement("button"), { type: "button", dir: "auto" });
-  button.textContent = text;
-  button.addEventListener("click", onClick);
-  return button;
+/** The second click of a double-click is ignored: another button may have moved under it. */
+export function onClick(button, action) {
+  button.addEventListener("click", (event) => event.detail <= 1 && action());
 }
 
-/** Call `onFiles` with those that are chosen through `button`, or are dropped on `panel`. */
-export function acceptFiles(panel, button, onFiles) {
-  const input = panel.querySelector("input[type=file]");
-  const accept = (files) => files.length > 0 && onFiles([...files]);
-  button.addEventListener("click", () => input.click());
-  input.addEventListener("change", () => {
-    accept(input.files);
-    input.value = "";
-  });
-  panel.addEventListener("dragover", () => panel.classList.add("drop-target"));
-  panel.addEventListener("dragleave", () => panel.classList.remove("drop-target"));
-  panel.addEventListener("drop", (event) => {
-    panel.classList.remove("drop-target");
-    accept(event.dataTransfer.files);
-  });
+export function textButton(text, action) {
+  const button = Object.assign(document.createElement("button"), { type: "button", dir: "auto" });
+  button.textContent = text;
+  onClick(button, action);
+  return button;
 }
 
 /**

@@ -2,7 +2,8 @@
 
 import * as api from "./api.js";
 import { Camera } from "./camera.js";
-import { acceptFiles, byId, copyOfTemplate, fillBar, setText, sleep } from "./dom.js";
+import { byId, copyOfTemplate, fillBar, setText, sleep } from "./dom.js";
+import { acceptFiles } from "./files.js";
 import { classKey } from "./wording.js";
 
 const SHOWN_SCORES = 3;
@@ -22,9 +23,9 @@ export class LiveView {
     });
   }
 
-  update(status, progress) {
+  update({ status, taught }) {
     this.#classCount = status.classes.length;
-    this.#taughtHere = new Set(Object.keys(progress).map(classKey));
+    this.#taughtHere = taught;
   }
 
   #showPhoto(photo) {

@@ -15,6 +15,7 @@ const live = new LiveView();
 const classes = new ClassList(live.camera, refresh);
 let lastRefresh = Promise.resolve();
 let nextRefresh = null;
+let shown = null;
 
 /** Resolves once the page shows a state that was read after this call. One is read at a time. */
 function refresh() {
@@ -28,8 +29,7 @@ function refresh() {
 
 async function readDevice() {
   try {
-    const status = await api.status();
-    showDevice(status, (await api.progress()).classes);
+    showDevice(await readState());
   } catch (error) {
     if (!(error instanceof api.ApiError)) reportError(error);
     else if (error.code === "bad_token") askForToken();
@@ -37,22 +37,40 @@ async function readDevice() {
   }
 }
 
-function showDevice(status, progress) {
+/** All that the page shows. `taught` has the keys of the labels here, and of their fleet's names. */
+async function readState() {
+  const [status, progress] = await Promise.all([api.status(), api.progress()]);
+  const classes = new Map(Object.entries(progress.classes));
+  const names = [...classes].flatMap(([name, own]) => [name, own.fleet_name]);
+  const taught = new Set(names.map(wording.classKey));
+  // The list of additions is long, and changes only when the progress does.
+  const summary = JSON.stringify(progress);
+  const { additions } = summary === shown?.summary ? shown : await api.additions();
+  return { status, classes, taught, summary, additions };
+}
+
+function showDevice(state) {
+  const { status } = state;
+  shown = state;
   const connection = wording.connection(status);
   document.title = `${status.name || "Teach this device"} · fcil`;
   setText(byId("device-name"), status.name);
   setText(byId("connection"), connection.text, connection.tone);
   setText(byId("kept"), wording.kept(status));
-  setText(byId("shared"), wording.shared(status));
-  setText(byId("shared-note"), wording.sharedNote(status));
+  setText(byId("shared"), wording.shared(state));
+  setText(byId("shared-note"), wording.sharedNote(state));
   byId("sync").hidden = !status.has_fleet;
-  classes.update(status, progress);
-  live.update(status, progress);
+  setText(byId("obstacle"), wording.obstacle(status));
+  byId("obstacle").hidden = status.has_extractor;
+  classes.update(state);
+  live.update(state);
   if (main.hidden) {
     main.hidden = false;
     signIn.hidden = true;
     live.camera.start();
     byId("class-name").focus({ preventScroll: true });
+    // A tab that was closed during a drop has left the device waiting for the rest of it.
+    if (status.online && status.counts.held > 0) api.sync().catch(() => {});
   }
 }
 
@@ -61,45 +79,56 @@ function askForToken() {
   main.hidden = byId("sync").hidden = true;
   signIn.hidden = false;
   setText(byId("connection"), "Needs its token", "muted");
-  setText(
-    signIn.querySelector("[role=alert]"),
-    api.hasToken() ? "That token is not this device's." : "",
-  );
   signIn.querySelector("input").focus();
 }
 
-/** A link may hold the token. It is moved out of the address bar, where others would see it. */
-function takeTokenFromLink() {
-  if (location.hash.length > 1) api.setToken(location.hash.slice(1));
-  history.replaceState(null, "", location.pathname);
-  refresh();
+async function signInWith(secret, refusal) {
+  let problem = "";
+  try {
+    await api.signIn(secret);
+  } catch (error) {
+    problem = error.code === "bad_token" ? refusal : error.message;
+  }
+  setText(signIn.querySelector("[role=alert]"), problem);
 }
 
+async function followLink() {
+  const code = location.hash.slice(1);
+  history.replaceState(null, "", location.pathname);
+  if (code) await signInWith(code, "That link has been used, has expired, or is not this device's.");
+  await refresh();
+}
+
+/** What it says stays for a few seconds, or for as long as the device is offline. */
 async function syncNow() {
   const result = byId("sync-result");
+  byId("sync").disabled = true;
   setText(result, "Syncing…", "muted");
   try {
     await api.sync();
     setText(result, "Up to date with the fleet.", "good");
-    await sleep(SYNC_RESULT_MS);
-    setText(result, "");
   } catch (error) {
     setText(result, error.message, "bad");
   }
+  byId("sync").disabled = false;
+  const said = result.textContent;
+  await sleep(SYNC_RESULT_MS);
+  while (result.dataset.tone === "bad" && !shown.status.online) await sleep(REFRESH_MS);
+  if (result.textContent === said) setText(result, "");
 }
 
-signIn.addEventListener("submit", (event) => {
+signIn.addEventListener("submit", async (event) => {
   event.preventDefault();
-  api.setToken(signIn.querySelector("input").value);
+  await signInWith(signIn.querySelector("input").value, "That token is not this device's.");
   signIn.reset();
   refresh();
 });
 byId("sync").addEventListener("click", syncNow);
-addEventListener("hashchange", takeTokenFromLink);
+addEventListener("hashchange", followLink);
 // A photo that is dropped beside its target must not replace the page.
 for (const type of ["dragover", "drop"]) addEventListener(type, (event) => event.preventDefault());
 
-takeTokenFromLink();
+await followLink();
 live.keepPredicting();
 for (;;) {
   await sleep(REFRESH_MS);

@@ -38,9 +38,17 @@ export function connection(status) {
   return { text: "Offline", tone: "waiting" };
 }
 
-/** A class's badge, tone, advice and share of the bar. `progress` is undefined for a new class. */
-export function classState(progress, status, isPrivate) {
-  if (!progress) {
+/** Why the device cannot learn pictures, if it has no extractor. */
+export function obstacle({ has_fleet: hasFleet }) {
+  const remedy = hasFleet
+    ? "It fetches one when its fleet is in reach, unless that fleet is for plain vectors."
+    : "Start it again with --join CODE, or with --extractor FILE.";
+  return `This device has no extractor, so it cannot learn or name pictures yet. ${remedy}`;
+}
+
+/** A class's badge, tone, advice and share of the bar. */
+export function classState(progress, status) {
+  if (progress.images === 0) {
     const advice = "Record it while you turn it, or drop photos here.";
     return { badge: "New", tone: "muted", advice, share: 0 };
   }
@@ -55,26 +63,90 @@ export function classState(progress, status, isPrivate) {
     return { badge: "Left out", tone: "bad", advice, share: 1 };
   }
   if (progress.shared) {
-    const advice = `${learned} The fleet has learned from ${counted(progress.shared_views, "view")}.`;
+    let advice = `${learned} The fleet has learned from ${counted(progress.shared_views, "view")}.`;
+    if (progress.sharing === "private") advice += " It gets nothing more.";
     return { badge: "Shared", tone: "good", advice, share: 1 };
   }
-  if (!status.has_fleet || (isPrivate && progress.held_views === 0)) {
+  if (!status.has_fleet || progress.sharing === "private") {
     const advice = `${learned} Only this device knows it.`;
     return { badge: "On this device", tone: "muted", advice, share: 1 };
   }
   if (progress.needed > 0) {
     const needed = counted(progress.needed, "more view");
-    const advice = `${learned} Needs ${needed} to be shared: show another side, or change the background.`;
+    const advice = `${learned} Needs ${needed} to be shared. A recording is one view, so record another of its kind, or add photos.`;
     return {
       badge: "On this device",
       tone: "waiting",
       advice,
-      share: 1 - progress.needed / status.floor,
+      share: progress.held_views / (progress.held_views + progress.needed),
     };
   }
   if (status.online) return { badge: "Sharing…", tone: "waiting", advice: learned, share: 1 };
   const advice = `${learned} It will be shared when the fleet is in reach again.`;
   return { badge: "Waiting", tone: "waiting", advice, share: 1 };
+}
+
+export function fleetName({ fleet_name: name }) {
+  return name ? `The fleet calls it ${quoted(name)}.` : "";
+}
+
+/** What sharing a class that has too few views would mean, or nothing if that is not on offer. */
+export function offer(progress, status) {
+  const isShort = progress.sharing === "blended" && progress.needed > 0 && progress.held_views > 0;
+  if (!isShort || !status.has_fleet || status.is_masked) return "";
+  return (
+    "You can share it as it is. That lets the fleet recognise this very thing, so do it only if " +
+    "it is not personal or secret."
+  );
+}
+
+export function openQuestion(name) {
+  return (
+    `Share each view of ${quoted(name)} by itself? That lets the fleet recognise the very things ` +
+    "that you show it. No picture is sent."
+  );
+}
+
+export function mergeQuestion(name, other) {
+  return (
+    `Make ${quoted(name)} part of ${quoted(other)}? ` +
+    "The two become one class, with the stricter sharing."
+  );
+}
+
+export function sharingSet({ sharing, shared: sharedImages }) {
+  if (sharing === "open") return "Each view is shared by itself, but for those that were private.";
+  if (sharing === "blended") return "Only averages of views are shared from now on.";
+  const promise = "Nothing more of it is shared.";
+  if (sharedImages === 0) return promise;
+  return `${promise} The fleet keeps what it has of ${counted(sharedImages, "image")}, until you undo or remove them.`;
+}
+
+export function addition({ images, labels, time }) {
+  const when = new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const spread = labels.length > 1 ? ` of ${labels.length} classes` : "";
+  return `${counted(images, "image")}${spread}, ${when}`;
+}
+
+/** What to ask before an addition is undone or moved, or nothing if no other image is affected. */
+export function othersQuestion(item) {
+  const sentences = [];
+  if (item.labels.length > 1)
+    sentences.push(`These are images of ${item.labels.map(quoted).join(", ")}, and all of them go.`);
+  if (item.others_withdrawn > 0) {
+    const others = counted(item.others_withdrawn, "other image");
+    sentences.push(`${others} would leave the fleet too, being in the same averages.`);
+  }
+  if (item.other_views_withdrawn > 0) {
+    const others = counted(item.other_views_withdrawn, "other view");
+    sentences.push(`${others} would leave the fleet too, being in the same batches.`);
+  }
+  return sentences.length > 0 ? `${sentences.join(" ")} Go on?` : "";
+}
+
+export function withdrawing(items) {
+  const lists = items.map(({ name, images }) => `${counted(images, "image")} of ${quoted(name)}`);
+  return `Taken back here: ${lists.join(", ")}. The fleet keeps them until it is in reach again.`;
 }
 
 export function kept({ counts }) {
@@ -83,13 +155,19 @@ export function kept({ counts }) {
   return `Your pictures, and all that was learned from ${counted(total, "image")}.`;
 }
 
-export function shared({ counts }) {
-  return counts.shared === 0
-    ? "Nothing so far."
-    : `Averages over ${counted(counts.shared, "image")}.`;
+function hasOpenClass({ status, classes }) {
+  return !status.is_masked && [...classes.values()].some(({ sharing }) => sharing === "open");
 }
 
-export function sharedNote({ has_fleet: hasFleet, is_masked: isMasked, floor }) {
+export function shared(state) {
+  const images = state.status.counts.shared;
+  if (images === 0) return "Nothing so far.";
+  const form = hasOpenClass(state) ? "Numbers that describe" : "Averages over";
+  return `${form} ${counted(images, "image")}.`;
+}
+
+export function sharedNote(state) {
+  const { has_fleet: hasFleet, is_masked: isMasked, floor } = state.status;
   if (!hasFleet)
     return "If it joins a fleet later, it shares all that is not marked to be kept here.";
   if (isMasked)
@@ -97,9 +175,10 @@ export function sharedNote({ has_fleet: hasFleet, is_masked: isMasked, floor }) 
       "The fleet gets class names, counts, and masked sums. It can read them only added to those " +
       "of other devices. Frames that look alike are one view."
     );
+  const single = hasOpenClass(state) ? "It gets single views of the classes set to that. " : "";
   return (
     `The fleet gets class names, counts, and averages over groups of ${floor} or more views. ` +
-    "Frames that look alike are one view."
+    `${single}Frames that look alike are one view.`
   );
 }
 
@@ -116,18 +195,17 @@ export function changed(result, outcome) {
 /** Why a photo or a frame was not learned. */
 export function failure(error, image) {
   const subject = image.name ? quoted(image.name) : "This frame";
-  if (error.code === "too_large") return `${subject} is too large.`;
-  // The device counts a request's images, and ends with advice for programs.
+  if (error.code === "too_large") return `${subject} is too large. ${error.message}`;
+  // The device does not know the image's name, and ends with advice for programs.
   return error.message
-    .replace(/^Image \d+/, () => subject)
+    .replace(/^(Image \d+|the image)/i, () => subject)
     .replace(/ To [a-z]+ it, use `\w+`\.$/, "");
 }
 
 /** What is worth saying after a recording or a drop, which is nothing if all went well. */
-export function taught({ duplicates, doubts, failures }) {
+export function taught({ duplicates, doubts, notLearned, cause }) {
   const sentences = [];
-  if (failures.length > 0)
-    sentences.push(`${counted(failures.length, "image")} not learned. ${failures[0]}`);
+  if (notLearned > 0) sentences.push(`${counted(notLearned, "image")} not learned. ${cause}`);
   if (duplicates > 0) sentences.push(`${counted(duplicates, "image")} had been learned already.`);
   if (doubts.length > 0) {
     const other = quoted(doubts[0].looks_like);

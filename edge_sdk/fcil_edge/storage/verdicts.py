@@ -1,0 +1,134 @@
+"""What the fleet has said of groups: why one is left out, and which batch a piece is in."""
+
+import sqlite3
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from fcil_edge.storage import parts
+from fcil_edge.storage.queries import column, rows_among
+from fcil_edge.storage.records import GroupState
+
+NO_ROOM = "no_room"
+"""Why a group is left out, besides the aggregator's own reasons, if its class did not fit."""
+REMOVED = "removed"
+TAKEN_OUT = REMOVED, "dropped"
+"""The reasons that are the operator's decision."""
+
+
+class Verdict(NamedTuple):
+    reason: str = ""
+    detail: str = ""
+
+
+def left_out(db: sqlite3.Connection) -> dict[int, Verdict]:
+    """By group."""
+    query = "SELECT group_number, reason, detail FROM verdicts WHERE reason > ''"
+    return {number: Verdict(*verdict) for number, *verdict in db.execute(query)}
+
+
+def reason_of(db: sqlite3.Connection, number: int) -> str:
+    return "".join(column(db, "SELECT reason FROM verdicts WHERE group_number = ?", number))
+
+
+def give(db: sqlite3.Connection, numbers: Iterable[int], verdict: Verdict) -> None:
+    """`last_part` tells what was taught before the verdict from what was taught since."""
+    last = parts.last_id(db)
+    db.executemany(
+        "INSERT INTO verdicts (group_number, reason, detail, last_part) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (group_number) DO UPDATE SET reason = excluded.reason, "
+        "detail = excluded.detail, last_part = excluded.last_part",
+        ((number, *verdict, last) for number in numbers),
+    )
+
+
+def clear(db: sqlite3.Connection, numbers: Iterable[int], reason: str | None = None) -> None:
+    """Any verdict or, with `reason`, only that one."""
+    query = (
+        "UPDATE verdicts SET reason = '', detail = '' "
+        "WHERE +reason = coalesce(?, reason) AND group_number IN ({})"
+    )
+    rows_among(db, query, numbers, reason)
+
+
+def images_left_out(db: sqlite3.Connection) -> list[tuple[str, str, str, int]]:
+    """(class, reason, detail, images). A verdict holds only for the class that it was given for."""
+    query = (
+        "SELECT wanted, reason, detail, sum(images) FROM verdicts CROSS JOIN groups "
+        "ON number = group_number WHERE reason > '' AND wanted = told GROUP BY 1, 2, 3"
+    )
+    return db.execute(query).fetchall()
+
+
+def scenes_taken_out(db: sqlite3.Connection) -> dict[int, int]:
+    """For each scene of a group that the operator took out, the last part that there was then."""
+    query = (
+        "SELECT scene, last_part FROM verdicts CROSS JOIN groups ON number = verdicts.group_number "
+        "CROSS JOIN parts ON parts.group_number = number WHERE reason IN (?, ?) AND wanted = told"
+    )
+    return dict(db.execute(query, TAKEN_OUT))
+
+
+def unconfirmed(db: sqlite3.Connection, most: int) -> list[bytes]:
+    """The ids of groups of format 1 that the fleet may have removed."""
+    query = (
+        "SELECT id FROM groups LEFT JOIN verdicts ON group_number = number "
+        "WHERE state = ? AND reason IS NOT ? LIMIT ?"
+    )
+    return column(db, query, GroupState.UNCONFIRMED, REMOVED, most)
+
+
+# Only in a masked fleet
+
+
+def await_batch(db: sqlite3.Connection, numbers: Iterable[int]) -> None:
+    """The fleet has taken these pieces, and has yet to say which batch each is in."""
+    db.executemany("REPLACE INTO verdicts (group_number) VALUES (?)", ((n,) for n in numbers))
+
+
+def without_batch(db: sqlite3.Connection, most: int) -> list[bytes]:
+    """The ids of the newest pieces that the fleet has, and that are in no batch that is known."""
+    query = (
+        "SELECT id FROM verdicts CROSS JOIN groups ON number = group_number WHERE batch IS NULL "
+        "AND piece IS NOT NULL AND state = ? AND told IS NOT NULL AND "
+        "reason NOT IN ('impossible', 'removed') ORDER BY group_number DESC LIMIT ?"
+    )
+    return column(db, query, GroupState.STORED, most)
+
+
+def note_batch(db: sqlite3.Connection, number: int, batch: int, views: int) -> None:
+    query = "UPDATE verdicts SET batch = ?, batch_views = ? WHERE group_number = ?"
+    db.execute(query, (batch, views, number))
+
+
+def batched(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, int]:
+    """The batch of each of these pieces that is known to be in one."""
+    query = "SELECT group_number, batch FROM verdicts WHERE +batch NOTNULL AND group_number IN ({})"
+    return dict(rows_among(db, query, numbers))
+
+
+def other_views(db: sqlite3.Connection, numbers: Collection[int]) -> int:
+    """The views that leave the fleet's head with these pieces, as they are in the same batches."""
+    query = (
+        "SELECT batch, batch_views, number, views, wanted IS NULL OR wanted IS NOT told, reason "
+        "FROM verdicts CROSS JOIN groups ON number = group_number WHERE batch IN ({})"
+    )
+    others: dict[int, int] = {}
+    gone_before = set()
+    batches = set(batched(db, numbers).values())
+    for batch, total, number, views, has_left, reason in rows_among(db, query, batches):
+        others.setdefault(batch, total)
+        if number in numbers:
+            others[batch] -= views
+        if reason or (has_left and number not in numbers):
+            gone_before.add(batch)
+    return sum(max(views, 0) for batch, views in others.items() if batch not in gone_before)
+
+
+def seal_refused_again(db: sqlite3.Connection) -> None:
+    """Have an amendment carry new seals for the pieces that the helper has refused."""
+    db.execute(
+        "UPDATE groups SET state = ? WHERE state = ? AND "
+        "wanted IN (SELECT class FROM classes WHERE sharing IS NOT 'private') AND "
+        "number IN (SELECT group_number FROM verdicts WHERE reason = 'refused')",
+        (GroupState.UNSURE, GroupState.STORED),
+    )
