@@ -19,7 +19,13 @@ def test_a_class_taught_in_one_tab_is_recognised_in_the_other(tiny_file, tmp_pat
             expect(teacher.get_by_role("button", name="Stop camera")).to_be_visible()
             add_class(teacher, "cat")
             teacher.keyboard.down("Space")
+            expect(teacher.locator(".card")).to_contain_text(re.compile(r"from [3-9] images"))
+            teacher.keyboard.up("Space")
+            teacher.get_by_role("button", name="Share it as it is").click()
             expect(other.locator("#verdict")).to_have_text("cat")
+            teacher.get_by_role("button", name="Hold to record").focus()
+            teacher.keyboard.down("Space")
+            expect(teacher.locator("#recording-badge")).to_be_visible()
             assert list(tmp_path.glob("fcil-*"))
             demo.terminate()  # While it is still recording.
             assert (demo.wait(30), demo.stdout.read()) == (0, "")

@@ -313,7 +313,7 @@ def write_code(fields):
 
 def test_it_joins_only_the_aggregator_that_the_code_pins(fleet, client):
     good = client.join
-    url, secret, authority, hostname, method, _, _ = read_code(good)
+    url, secret, authority, hostname, method, *_ = read_code(good)
     for code, message in [
         ("", "needs a join code"),
         (good[:-3], "cut short"),

@@ -41,7 +41,23 @@ def test_a_mistake_is_corrected_and_a_class_is_taken_back(edge, fcil_fleet, tmp_
     assert samples(fcil_fleet) == {"cat": 5}
     progress = json.loads(edge("progress --json"))
     assert {name: about["needed"] for name, about in progress.items()} == {"cat": 0, "owl": 2}
-    assert ["owl", "3", "3", "0", "2"] in map(str.split, edge("progress").splitlines())
+    assert ["owl", "3", "3", "0", "2", "blended"] in map(str.split, edge("progress").splitlines())
+
+
+def test_additions_and_sharing_need_no_images(edge, fcil_fleet, tmp_path):
+    assert "'mgu' is open." in edge("set-sharing mgu open")
+    write_classes(tmp_path / "first", {"mgu": 2})
+    write_classes(tmp_path / "second", {"can": 5})
+    assert "This is addition 1." in edge("learn first")
+    edge("learn second")
+    assert "Relabelled 2 images." in edge("rename-class mgu mug")
+    edge("relabel 2 tin")
+    assert samples(fcil_fleet) == {"mug": 2, "tin": 5}
+    assert [item["label"] for item in json.loads(edge("additions --json"))] == ["tin", "mug"]
+    assert "keeps the 2 that it has" in edge("set-sharing mug private")
+    assert "Unlearned 2 images." in edge("undo 1")
+    assert samples(fcil_fleet) == {"tin": 5}
+    assert "tin" in edge("additions")
 
 
 def test_bursts_subjects_and_private_images_stay_here(edge, fcil_fleet, tmp_path):

@@ -36,7 +36,7 @@ def test_the_guides_curl_examples(fleet, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert '{"label":"cat"' in done.stdout
     assert '{"predictions":[{"label":"fox"' in done.stdout
-    assert {name: count for name, count in samples(fleet).items() if count} == {"cat": 6, "fox": 8}
+    assert {name: count for name, count in samples(fleet).items() if count} == {"cat": 5, "fox": 8}
 
 
 def test_it_stops_cleanly_keeps_what_it_learned_and_prints_no_token(state, tiny_file):
