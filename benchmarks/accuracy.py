@@ -24,9 +24,9 @@ from fcil_fleet.simulation.engines import Local
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import Run
 from fcil_fleet.simulation.scenario_features import ScenarioFeatures
-from fcil_learning import packing
+from fcil_learning.evaluation.scenario import Scenario
+from fcil_learning.heads import packing
 from fcil_learning.methods import warm
-from fcil_learning.scenario import Scenario
 from fcil_proto import means
 
 EXTRACTORS = {

@@ -19,10 +19,10 @@ from fcil_edge.storage import records
 from fcil_edge.sync import round_limit, rounds
 from fcil_edge.sync.events import AnswerRound
 from fcil_fleet import Fleet
-from fcil_learning import blending, gradient
+from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods.base import Job, Round, resume
 from fcil_learning.methods.warm import FclpfWarm
-from fcil_learning.statistics import statistics_of
+from fcil_learning.rounds import blending, gradient
 from fcil_proto.arrays import Array
 from fcil_proto.head import Head, class_entry, digest, transform
 from fcil_proto.messages import Model, Plan, Train, Weights

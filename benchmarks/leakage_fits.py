@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fcil_learning import gradient
-from fcil_learning.blending import centred
+from fcil_learning.rounds import gradient
+from fcil_learning.rounds.blending import centred
 from fcil_proto.head import Head
 
 STEPS, RATE = 100, 0.2

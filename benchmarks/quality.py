@@ -19,7 +19,7 @@ from fcil_edge.inference.extractor import Extractor
 from fcil_fleet import Fleet
 from fcil_fleet.simulation import scoring
 from fcil_fleet.simulation.cache import cached_features
-from fcil_learning.scenario import dirichlet_split
+from fcil_learning.evaluation.scenario import dirichlet_split
 
 SEEDS = range(3)
 NEIGHBOURS = 20

@@ -30,7 +30,7 @@ from fcil_fleet.capacity.cost import Workload, estimate
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_fleet.testing.links import LinkProfile
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 
 HERE, SCRIPTS = Path(__file__).parent, Path(sys.executable).parent
 

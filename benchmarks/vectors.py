@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from fcil_edge.datasets.splits import Dataset, Split
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 
 CLASSES, ROWS = 10, 2400
 

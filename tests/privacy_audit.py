@@ -14,7 +14,7 @@ from scipy import optimize, stats
 
 from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.helper.unmasking import BatchRules, Unmasker
-from fcil_learning.whitening import PublicImages, digest_of
+from fcil_learning.masking.whitening import PublicImages, digest_of
 from fcil_proto.head import transform
 from fcil_proto.masking.codes import DeviceCode, owner_of
 from fcil_proto.masking.pieces import DELTA, Label, Layout, to_words

@@ -23,7 +23,7 @@ from fcil_edge.folders import image_files
 from fcil_edge.inference.images import prepare
 from fcil_export.build import ExportReport
 from fcil_export.settings import check_output
-from fcil_learning.metrics import summary
+from fcil_learning.evaluation.metrics import summary
 from fcil_proto.commands.display import print_table
 from fcil_proto.errors import ImageError, InputError, SyncTimeoutError
 from fcil_proto.names import clean_name

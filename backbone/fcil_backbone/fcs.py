@@ -19,7 +19,7 @@ from fcil_backbone.scoring import score
 from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study, Training
 from fcil_backbone.steps import forward, make_optimizer, shuffled_batches
 from fcil_edge.datasets.splits import Dataset
-from fcil_learning.metrics import Score
+from fcil_learning.evaluation.metrics import Score
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
 

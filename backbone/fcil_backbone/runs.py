@@ -12,7 +12,7 @@ from rich.progress import TaskID
 
 from fcil_backbone.settings import Study, check_classes
 from fcil_edge.datasets.splits import Dataset
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 from fcil_proto.commands import display
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically

@@ -3,7 +3,7 @@
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.network import Network
 from fcil_edge.datasets.splits import Split
-from fcil_learning.metrics import Score, task_score
+from fcil_learning.evaluation.metrics import Score, task_score
 
 
 def score(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         Synced,
         Withdrawal,
     )
-    from fcil_learning.classifier import Prediction
+    from fcil_learning.predicting.classifier import Prediction
 
 from fcil_proto.errors import (
     BudgetError,
@@ -73,7 +73,7 @@ _MODULES = {
     "Budget": "fcil_edge.sync.budget",
     "Device": "fcil_edge.device",
     "Extractor": "fcil_edge.inference.extractor",
-    "Prediction": "fcil_learning.classifier",
+    "Prediction": "fcil_learning.predicting.classifier",
     "Predictor": "fcil_edge.predictor",
 } | dict.fromkeys(
     [

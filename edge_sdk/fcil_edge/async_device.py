@@ -12,7 +12,7 @@ from fcil_edge.sync.threads import in_thread
 from fcil_edge.teaching import arguments
 from fcil_edge.teaching.calls import EXTRACTOR_SECONDS
 from fcil_edge.teaching.results import Synced
-from fcil_learning.classifier import Prediction
+from fcil_learning.predicting.classifier import Prediction
 from fcil_proto.errors import ImageError, InputError
 
 _P = ParamSpec("_P")

@@ -27,7 +27,7 @@ from fcil_edge.teaching.frames import FrameSource
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_edge.teaching.results import Synced
 from fcil_edge.teaching.teacher import Teacher
-from fcil_learning.classifier import Classifier
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.errors import InputError, SyncError
 from fcil_proto.head import Head
 from fcil_proto.messages import NETWORK_TRAINING

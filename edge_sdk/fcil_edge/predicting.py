@@ -7,7 +7,7 @@ from typing import Any, Self
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, as_image, as_images
 from fcil_edge.teaching import arguments
-from fcil_learning.classifier import Classifier, Prediction
+from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.errors import ImageError, NoClassesError
 from fcil_proto.vectors import vector_name
 

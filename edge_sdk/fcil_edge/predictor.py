@@ -11,7 +11,7 @@ from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_learning.classifier import Classifier
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.errors import StateError
 
 

@@ -13,7 +13,7 @@ from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_export.graphs import Steps
 from fcil_export.settings import check_output
-from fcil_learning.classifier import Classifier
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.errors import ExtractorError, NoClassesError
 from fcil_proto.extractor import OUTPUT, read_info
 from fcil_proto.files import write_atomically

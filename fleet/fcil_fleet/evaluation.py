@@ -16,7 +16,7 @@ from fcil_aggregator.store.state_folder import open_fleet
 from fcil_edge.folders import ClassFolders, class_folders
 from fcil_edge.inference.extractor import Extractor
 from fcil_fleet.reporting.class_scores import ClassScore, class_scores
-from fcil_learning.classifier import Classifier
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.arrays import Floats
 from fcil_proto.commands.display import track
 from fcil_proto.errors import ImageError, InputError, StateError

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fcil_backbone.presets import FCS_PRESETS, FEDERATED_PRESETS
 from fcil_backbone.settings import Recipe, read_recipe, write_recipe
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 from fcil_proto.errors import InputError
 
 GOOD = write_recipe(Recipe(), ["cat", "dog"])

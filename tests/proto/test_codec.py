@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fcil_learning.synthetic import made_up_head
+from fcil_learning.heads.synthetic import made_up_head
 from fcil_proto import messages as m
 from fcil_proto.arrays import Array
 from fcil_proto.codec import decode, encode

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from fcil_learning.synthetic import made_up_head
+from fcil_learning.heads.synthetic import made_up_head
 from fcil_proto.arrays import Array
 from fcil_proto.codec import encode
 from fcil_proto.errors import ProtocolError

@@ -6,7 +6,7 @@ from fcil_edge.datasets.splits import load_dataset
 from fcil_export.export import export_extractor
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 
 
 def test_pseudo_features_keep_the_old_classes(cifar_sample, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from fcil_edge.datasets.splits import Dataset, Split
 from fcil_fleet import Fleet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 from fcil_proto.errors import ExtractorError, InputError
 from support import command, guide_blocks, samples
 from vector_data import blobs, unscaled

@@ -4,8 +4,8 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet, scores
-from fcil_learning import quality
-from fcil_learning.quality import Confusion, Estimate, TrendPoint
+from fcil_learning.evaluation import quality
+from fcil_learning.evaluation.quality import Confusion, Estimate, TrendPoint
 
 
 class UpgradeQuality(msgspec.Struct):

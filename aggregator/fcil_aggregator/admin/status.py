@@ -17,7 +17,7 @@ from fcil_aggregator.store import classes, cluster, entries, fleet, presence, sc
 from fcil_aggregator.store import heads as stored_heads
 from fcil_aggregator.store.fleet import FleetRow
 from fcil_aggregator.store.groups import SET_ASIDE, State
-from fcil_learning.quality import Estimate
+from fcil_learning.evaluation.quality import Estimate
 from fcil_proto.meter import Bytes
 
 _K = TypeVar("_K")

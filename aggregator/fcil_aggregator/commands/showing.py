@@ -13,7 +13,7 @@ from fcil_aggregator.admin.status import DeviceStatus, Status
 from fcil_aggregator.commands.common import moment, print_json
 from fcil_aggregator.store import audit
 from fcil_aggregator.store.state_folder import open_fleet
-from fcil_learning.quality import Estimate
+from fcil_learning.evaluation.quality import Estimate
 from fcil_proto.commands.display import print_table, printable, size
 
 _T = TypeVar("_T")

@@ -11,10 +11,10 @@ from fcil_aggregator.coordination.class_reading import ClassSample, FleetSpace, 
 from fcil_aggregator.coordination.fleet_scaling import fleet_scaling
 from fcil_aggregator.store import classes, fleet, sums
 from fcil_aggregator.store.groups import ClassReader, State
-from fcil_learning import disputes, gate
-from fcil_learning.disputes import ClassGroups
-from fcil_learning.scaling import Scaling
-from fcil_learning.statistics import ClassSummary, Pool, Statistics, groups_to_keep, summarise
+from fcil_learning.heads.scaling import Scaling
+from fcil_learning.heads.statistics import ClassSummary, Pool, Statistics, groups_to_keep, summarise
+from fcil_learning.outliers import disputes, gate
+from fcil_learning.outliers.disputes import ClassGroups
 from fcil_proto.errors import StateError
 from fcil_proto.messages import ExtractorFile
 

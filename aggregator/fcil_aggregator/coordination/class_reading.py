@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import groups, maps, sums
 from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, Spaces, State
-from fcil_learning.disputes import ClassGroups
-from fcil_learning.scaling import Scaling, standardised
-from fcil_learning.statistics import CLASS_SAMPLE, ClassTotal
+from fcil_learning.heads.scaling import Scaling, standardised
+from fcil_learning.heads.statistics import CLASS_SAMPLE, ClassTotal
+from fcil_learning.outliers.disputes import ClassGroups
 from fcil_proto.arrays import Floats
 from fcil_proto.messages import ExtractorFile
 

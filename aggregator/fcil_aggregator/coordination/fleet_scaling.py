@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from fcil_aggregator.store import classes, groups, heads
 from fcil_aggregator.store.fleet import FleetRow
 from fcil_aggregator.store.groups import ClassReader, State
-from fcil_learning.scaling import SAMPLE_GROUPS, Scaling
+from fcil_learning.heads.scaling import SAMPLE_GROUPS, Scaling
 from fcil_proto.arrays import Floats
 from fcil_proto.messages import ExtractorFile
 from fcil_proto.vectors import is_standardised

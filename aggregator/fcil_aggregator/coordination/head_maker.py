@@ -22,10 +22,10 @@ from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.tasks import log
 from fcil_aggregator.upgrade import moving
+from fcil_learning.heads.packing import Packer, makes_no_difference
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Job, Outcome, Round, resume, start
 from fcil_learning.methods.whitened import WhitenedPrototypes
-from fcil_learning.packing import Packer, makes_no_difference
 
 _T = TypeVar("_T")
 _Ts = TypeVarTuple("_Ts")

@@ -12,8 +12,8 @@ from fcil_aggregator.store import access, audit, classes, edits
 from fcil_aggregator.store.groups import NO_CLASS, SET_ASIDE, State
 from fcil_aggregator.store.schema import ledger
 from fcil_aggregator.tasks import log
-from fcil_learning import gate, likeness
-from fcil_learning.disputes import Dispute, Jury
+from fcil_learning.outliers import gate, likeness
+from fcil_learning.outliers.disputes import Dispute, Jury
 from fcil_proto.commands.display import printable
 from fcil_proto.head import Head
 

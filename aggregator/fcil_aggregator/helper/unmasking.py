@@ -9,7 +9,7 @@ import msgspec
 
 from fcil_aggregator.helper import noise, store
 from fcil_aggregator.helper.store import Answered, HelperStore, hashed
-from fcil_learning.batching import BATCH_DEVICES, BATCH_VIEWS
+from fcil_learning.masking.batching import BATCH_DEVICES, BATCH_VIEWS
 from fcil_proto import limits
 from fcil_proto.errors import ProtocolError
 from fcil_proto.masking.codes import owner_of

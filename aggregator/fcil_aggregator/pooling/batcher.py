@@ -26,7 +26,7 @@ from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.tasks import log
-from fcil_learning.batching import Waiting, plan_batches
+from fcil_learning.masking.batching import Waiting, plan_batches
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.commands.display import printable

@@ -11,8 +11,8 @@ import sqlalchemy as sa
 
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import fleet
+from fcil_learning.masking.whitening import MOST_IMAGES, PublicImages, digest_of
 from fcil_learning.methods.registry import MASKED_METHOD, method_named
-from fcil_learning.whitening import MOST_IMAGES, PublicImages, digest_of
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError, StateError

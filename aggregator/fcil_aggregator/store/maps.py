@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import maps
-from fcil_learning.feature_map import FeatureMap
+from fcil_learning.heads.feature_map import FeatureMap
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.stored.records import StoredArray
 

@@ -9,7 +9,7 @@ from fcil_aggregator.store import classes, fleet
 from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.groups import NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
-from fcil_learning.quality import Scored
+from fcil_learning.evaluation.quality import Scored
 
 _NEWEST_GROUPS = 20_000
 _decode = msgspec.msgpack.Decoder(list[tuple[int, int]]).decode

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import access, fleet, heads, maps
 from fcil_aggregator.store.database import damaged
-from fcil_learning.batching import PIECE_VIEWS
+from fcil_learning.masking.batching import PIECE_VIEWS
 from fcil_learning.methods import method_named
 from fcil_proto import limits
 from fcil_proto.head import Head

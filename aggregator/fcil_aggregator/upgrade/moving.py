@@ -10,8 +10,8 @@ from fcil_aggregator.store import access, audit, fleet, ledger, maps
 from fcil_aggregator.store.database import Database
 from fcil_aggregator.store.fleet import Stage
 from fcil_aggregator.upgrade import pairs
-from fcil_learning import feature_map
-from fcil_learning.feature_map import FeatureMap
+from fcil_learning.heads import feature_map
+from fcil_learning.heads.feature_map import FeatureMap
 from fcil_proto.errors import InputError
 
 _SETTLED_UNCERTAINTY = 0.25

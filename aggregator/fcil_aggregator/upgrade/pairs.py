@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from fcil_aggregator.store import classes, fleet, groups
 from fcil_aggregator.store.groups import NO_CLASS, State
 from fcil_aggregator.store.schema import ledger, means
-from fcil_learning import defence, feature_map
-from fcil_learning.feature_map import FeatureMap
+from fcil_learning.heads import feature_map
+from fcil_learning.heads.feature_map import FeatureMap
+from fcil_learning.outliers import defence
 from fcil_proto.arrays import Floats, Ints
 
 _MOST_GROUPS = 8192

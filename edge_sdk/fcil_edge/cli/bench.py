@@ -16,10 +16,10 @@ from PIL import Image
 from fcil_edge.device import FLOOR
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.providers import Provider
-from fcil_learning.classifier import Classifier
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Examples
-from fcil_learning.sgd import Steps
+from fcil_learning.predicting.classifier import Classifier
+from fcil_learning.rounds.sgd import Steps
 from fcil_proto.arrays import Array
 from fcil_proto.commands.display import print_table
 from fcil_proto.errors import InputError

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from fcil_edge.service import limits
 from fcil_edge.storage.classes import Sharing
 from fcil_edge.teaching.results import Addition, Progress, Synced
-from fcil_learning.classifier import Prediction
+from fcil_learning.predicting.classifier import Prediction
 
 Labels: TypeAlias = Annotated[
     str | list[str], Meta(description="One class name for all, or one for each, in order.")

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from fcil_edge.storage.damage import decoding
-from fcil_learning.views import ClassViews
+from fcil_learning.views.assignment import ClassViews
 from fcil_proto.names import name_key
 from fcil_proto.stored import format_1
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fcil_edge.storage import parts
 from fcil_edge.storage.queries import column, insert_rows, rows_among, scalar
-from fcil_learning.views import COMPARED_VIEWS, SHORT_SIGNATURE_BYTES, View
+from fcil_learning.views.assignment import COMPARED_VIEWS, SHORT_SIGNATURE_BYTES, View
 
 _IS_FULL = f"length(signature) > {SHORT_SIGNATURE_BYTES}"
 _IS_SHORT = f"length(signature) = {SHORT_SIGNATURE_BYTES}"

@@ -15,9 +15,9 @@ from fcil_edge.sync import round_limit
 from fcil_edge.sync.events import AnswerRound
 from fcil_edge.teaching import outgoing
 from fcil_edge.teaching.outgoing import FeaturesGoneError, RoundGroup
+from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Arrays, Examples, Method
-from fcil_learning.scaling import Scaling, standardised
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.errors import InputError
 from fcil_proto.head import Head

@@ -20,7 +20,7 @@ from fcil_edge.sync.consent import helper_problem
 from fcil_edge.teaching import piece_maker, spaces, wanted
 from fcil_edge.teaching.grouping import Grouping
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_learning.whitening import Whitener, digest_of
+from fcil_learning.masking.whitening import Whitener, digest_of
 from fcil_proto import limits
 from fcil_proto.errors import ProtocolError, RefusedError
 from fcil_proto.messages import (

@@ -19,7 +19,7 @@ from fcil_edge.teaching.frames import Frame, FrameSource, Item, in_batches
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_edge.teaching.results import Doubt, Learned, LearnError
 from fcil_edge.teaching.view_finding import NewFrame
-from fcil_learning.classifier import Classifier
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.head import Head
 from fcil_proto.names import name_key
 

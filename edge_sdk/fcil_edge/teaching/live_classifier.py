@@ -14,9 +14,9 @@ from fcil_edge.storage import classes, groups
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import own_rows
 from fcil_edge.teaching.view_finding import NewFrame
-from fcil_learning.classifier import Classifier
-from fcil_learning.own_head import OwnHead, Taught
-from fcil_learning.scaling import Scaling
+from fcil_learning.heads.scaling import Scaling
+from fcil_learning.predicting.classifier import Classifier
+from fcil_learning.predicting.own_head import OwnHead, Taught
 from fcil_proto.arrays import Floats
 from fcil_proto.head import Head, transform
 from fcil_proto.names import name_key

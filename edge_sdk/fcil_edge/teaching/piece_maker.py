@@ -7,7 +7,7 @@ import numpy as np
 
 from fcil_edge.storage import records
 from fcil_edge.storage.records import StoredLayout
-from fcil_learning.whitening import Whitener
+from fcil_learning.masking.whitening import Whitener
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import ProtocolError
 from fcil_proto.masking.pieces import Words, to_words, word_bytes_for

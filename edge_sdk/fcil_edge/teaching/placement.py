@@ -13,7 +13,7 @@ from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import BySpace, Owner
 from fcil_edge.teaching.view_finding import NewFrame, ViewFinder
-from fcil_learning.views import KEPT_FRAMES
+from fcil_learning.views.assignment import KEPT_FRAMES
 
 TRACED_FRAMES = 1000
 """The most frames of one view that are shared, and the most repeats whose hashes are kept.

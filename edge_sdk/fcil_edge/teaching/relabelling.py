@@ -11,7 +11,7 @@ from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.views import ViewRow
 from fcil_edge.teaching import pools, wanted
 from fcil_edge.teaching.view_finding import candidates
-from fcil_learning.views import SHORT_SIGNATURE_BYTES, ClassViews, repeats
+from fcil_learning.views.assignment import SHORT_SIGNATURE_BYTES, ClassViews, repeats
 from fcil_proto.vectors import vector_name
 
 

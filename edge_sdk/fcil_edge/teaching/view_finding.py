@@ -11,7 +11,7 @@ from fcil_edge.storage import images, views
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.views import ViewRow
 from fcil_edge.teaching.frames import Frame
-from fcil_learning.views import ClassViews, View, hashes_of, repeats
+from fcil_learning.views.assignment import ClassViews, View, hashes_of, repeats
 from fcil_proto.arrays import Floats
 from fcil_proto.vectors import vector_name
 

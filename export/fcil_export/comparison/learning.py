@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fcil_edge.device import FLOOR
-from fcil_learning.classifier import Classifier
+from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods.base import Job, build_alone
 from fcil_learning.methods.prototypes import Prototypes
-from fcil_learning.statistics import statistics_of
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.codec import encode
 from fcil_proto.head import Head, transform

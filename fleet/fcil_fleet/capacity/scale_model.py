@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from fcil_edge.device import FLOOR
+from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods.base import Examples, Job, Method
 from fcil_learning.methods.prototypes import MOST_TRAINED_CLASSES
-from fcil_learning.statistics import statistics_of
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.codec import encode
 from fcil_proto.head import transform

@@ -63,7 +63,7 @@ def _experiment(arguments: Namespace) -> "Experiment":
     from fcil_fleet.simulation.conditions import Teaching
     from fcil_fleet.simulation.experiment import Experiment
     from fcil_fleet.testing.in_process import is_masked
-    from fcil_learning.scenario import Scenario
+    from fcil_learning.evaluation.scenario import Scenario
 
     link = LinkProfile.parse(arguments.link) if arguments.link else None
     teaching = Teaching(**{each.name: getattr(arguments, each.name) for each in fields(Teaching)})

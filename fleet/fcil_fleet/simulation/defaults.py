@@ -10,7 +10,7 @@ import numpy as np
 from fcil_edge.datasets.splits import Dataset, Split
 from fcil_edge.inference.images import fingerprint
 from fcil_fleet.simulation.cache import cache_folder
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 
 _CALIBRATION_IMAGES = 200
 

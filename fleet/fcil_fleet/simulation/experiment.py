@@ -9,8 +9,8 @@ from fcil_fleet.simulation.conditions import Teaching
 from fcil_fleet.simulation.results import Result
 from fcil_fleet.testing.in_process import is_masked
 from fcil_fleet.testing.links import LinkProfile
+from fcil_learning.evaluation.scenario import Scenario
 from fcil_learning.methods import DEFAULT_METHOD, method_named
-from fcil_learning.scenario import Scenario
 from fcil_proto.errors import InputError
 
 _RESULT_FIELDS = frozenset(Result.__struct_fields__)

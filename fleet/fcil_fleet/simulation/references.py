@@ -12,11 +12,11 @@ import numpy as np
 
 from fcil_fleet.simulation.results import ACCURACY_FIGURES, Reference
 from fcil_fleet.simulation.scoring import score_by_task
+from fcil_learning.evaluation.metrics import Score, summary
+from fcil_learning.heads.scaling import Scaling, standardised
+from fcil_learning.heads.statistics import Pool, groups_to_keep, summarise
 from fcil_learning.methods.base import Job
 from fcil_learning.methods.prototypes import HeadTraining
-from fcil_learning.metrics import Score, summary
-from fcil_learning.scaling import Scaling, standardised
-from fcil_learning.statistics import Pool, groups_to_keep, summarise
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.head import transform
 from fcil_proto.messages import Transform

@@ -24,10 +24,10 @@ from fcil_fleet.simulation.references import Labelled, reference_results
 from fcil_fleet.simulation.results import Reference, Result, TaskResult, modelled_seconds
 from fcil_fleet.simulation.scenario_features import VECTORS, Report, ScenarioFeatures
 from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
-from fcil_learning import whitening
+from fcil_learning.evaluation.metrics import Score, calibration_error, summary
+from fcil_learning.evaluation.scenario import dirichlet_split, site_split
+from fcil_learning.masking import whitening
 from fcil_learning.methods import method_named
-from fcil_learning.metrics import Score, calibration_error, summary
-from fcil_learning.scenario import dirichlet_split, site_split
 from fcil_proto.arrays import Ints
 from fcil_proto.errors import InputError
 

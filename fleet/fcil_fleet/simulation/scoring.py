@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fcil_learning.classifier import Classifier
-from fcil_learning.metrics import Score, auroc, task_score
+from fcil_learning.evaluation.metrics import Score, auroc, task_score
+from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.head import Head
 

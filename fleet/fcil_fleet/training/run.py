@@ -20,8 +20,8 @@ from fcil_export.settings import FeatureSet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_fleet.training.rounds import train_task
-from fcil_learning.metrics import Score, summary
-from fcil_learning.scenario import Scenario, dirichlet_split
+from fcil_learning.evaluation.metrics import Score, summary
+from fcil_learning.evaluation.scenario import Scenario, dirichlet_split
 from fcil_proto.errors import StateError
 
 

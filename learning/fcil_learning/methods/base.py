@@ -8,9 +8,9 @@ from typing import TypeAlias, get_args
 
 import numpy as np
 
-from fcil_learning.packing import Packer
-from fcil_learning.scaling import Scaling
-from fcil_learning.statistics import Statistics
+from fcil_learning.heads.packing import Packer
+from fcil_learning.heads.scaling import Scaling
+from fcil_learning.heads.statistics import Statistics
 from fcil_proto import limits
 from fcil_proto.arrays import Array, Bits, Floats, Ints
 from fcil_proto.errors import MethodError

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 import numpy as np
 
-from fcil_learning import sgd
+from fcil_learning.heads.packing import Packer
 from fcil_learning.methods.base import (
     Arrays,
     Building,
@@ -16,8 +16,8 @@ from fcil_learning.methods.base import (
     Round,
     Shapes,
 )
-from fcil_learning.packing import Packer
-from fcil_learning.pseudo import TrainingSet
+from fcil_learning.rounds import sgd
+from fcil_learning.rounds.pseudo import TrainingSet
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.head import Head
 from fcil_proto.messages import Recipe

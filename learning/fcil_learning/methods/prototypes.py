@@ -6,11 +6,11 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from fcil_learning import discriminant, thin_classes
-from fcil_learning.discriminant import Linear
+from fcil_learning.heads import discriminant, thin_classes
+from fcil_learning.heads.discriminant import Linear
+from fcil_learning.heads.packing import Packer
+from fcil_learning.heads.surrogate import Surrogate
 from fcil_learning.methods.base import Building, Job, Method, Outcome
-from fcil_learning.packing import Packer
-from fcil_learning.surrogate import Surrogate
 from fcil_proto import limits
 from fcil_proto.arrays import Array, Bits, Floats
 from fcil_proto.head import Head

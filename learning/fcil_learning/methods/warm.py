@@ -10,8 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from fcil_learning.discriminant import Linear
-from fcil_learning.gradient import expected_gradient, gradient, loss
+from fcil_learning.heads.discriminant import Linear
 from fcil_learning.methods.base import (
     Arrays,
     Building,
@@ -25,6 +24,7 @@ from fcil_learning.methods.base import (
     Updates,
 )
 from fcil_learning.methods.prototypes import Candidate, HeadTraining
+from fcil_learning.rounds.gradient import expected_gradient, gradient, loss
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.head import Head
 from fcil_proto.messages import Recipe

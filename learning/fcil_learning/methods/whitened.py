@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from fcil_learning.heads.packing import Packer
+from fcil_learning.masking.whitening import PublicImages
 from fcil_learning.methods.base import Building, Job, Method, Outcome
-from fcil_learning.packing import Packer
-from fcil_learning.whitening import PublicImages
 
 _CAUTION = 0.35
 """A class varies more in its own direction than public images do. Set for the least calibration

@@ -6,7 +6,7 @@ import pytest
 from fcil_edge import ExtractorError, InputError
 from fcil_fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
-from fcil_learning import feature_map
+from fcil_learning.heads import feature_map
 from fcil_proto.extractor import Probe, read_info
 from support import ledger_groups, samples
 

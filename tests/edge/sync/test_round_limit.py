@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from fcil_edge.sync.events import AnswerRound
-from fcil_learning.scaling import Scaling
-from fcil_learning.synthetic import made_up_head
+from fcil_learning.heads.scaling import Scaling
+from fcil_learning.heads.synthetic import made_up_head
 from fcil_proto.head import Head
 from fcil_proto.messages import Plan, Train
 

@@ -7,7 +7,7 @@ from device_support import burst, images, places, stored
 from fcil_edge import Device, Progress
 from fcil_edge.storage import additions
 from fcil_edge.teaching import placement
-from fcil_learning.views import KEPT_FRAMES
+from fcil_learning.views.assignment import KEPT_FRAMES
 from support import ledger_groups, samples
 
 

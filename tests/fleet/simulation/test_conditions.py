@@ -9,7 +9,7 @@ from fcil_edge.inference.extractor import Extractor
 from fcil_fleet.cli.main import main
 from fcil_fleet.simulation.conditions import Lessons, Teaching, filmed
 from fcil_fleet.testing.tiny import tiny_images
-from fcil_learning.views import ClassViews
+from fcil_learning.views.assignment import ClassViews
 from fcil_proto.errors import InputError
 from support import write_classes
 

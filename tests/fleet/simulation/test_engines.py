@@ -7,7 +7,7 @@ from fcil_fleet.simulation import engines
 from fcil_fleet.simulation.engines import Local, Processes
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation.scenario import Scenario
 from support import noisy_dataset
 
 

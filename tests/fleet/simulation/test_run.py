@@ -16,8 +16,8 @@ from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_fleet.testing.links import LinkProfile
 from fcil_fleet.testing.tiny import tiny_extractor
-from fcil_learning import metrics
-from fcil_learning.scenario import Scenario
+from fcil_learning.evaluation import metrics
+from fcil_learning.evaluation.scenario import Scenario
 from support import browser_page, noisy_dataset, write_classes
 
 

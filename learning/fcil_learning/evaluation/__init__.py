@@ -1,0 +1,1 @@
+"""Measuring how good a fleet is, with test images or without."""

@@ -1,0 +1,189 @@
+"""A linear discriminant from group means, and the temperature that calibrates it.
+
+The mean of n images scatters about its class's prototype with 1/n of the class's covariance, so
+the ledger estimates the shared covariance with no extra upload (as in FedCOF).
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fcil_learning.heads.linalg import Divider, Symmetric
+from fcil_learning.heads.statistics import Statistics
+from fcil_proto.arrays import Floats, Ints
+from fcil_proto.head import softmax
+
+_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.005, 0.85
+# The next five were set on validation splits by benchmarks/accuracy.py and situations.py.
+_HALF_SHRUNK_AT = 0.6
+"""Degrees of freedom for each feature at which the estimate and the variances count equally."""
+_SHRINKAGE_STEEPNESS = 1.2
+_TRANSLATED_SHRINKAGE = 0.6
+"""The least shrinkage when every class came through a wholly uncertain map."""
+_FLAT_DEGREES = 30
+"""The variances are evened out: by a square root with no degrees of freedom, and half as much
+with this many."""
+_BETWEEN_DEGREES = 100
+"""The most degrees of freedom that the prototypes' own variances count for."""
+_HELD_OUT = 1500
+_LEAST_HELD_OUT = 4
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """An estimate [D, D], and the variances [D] towards which it is shrunk."""
+
+    estimate: Symmetric
+    variances: Floats
+    shrinkage: float
+
+    def shrunk(self, least: float) -> tuple[Symmetric, Floats]:
+        """Shrunk by at least `least`: what is left of the estimate, and the diagonal to add."""
+        shrinkage = max(self.shrinkage, least)
+        return self.estimate.times(1 - shrinkage), self.variances * np.float32(shrinkage)
+
+    def divider(self) -> Divider:
+        """Divides by the covariance that the discriminant uses."""
+        estimate, ridge = self.shrunk(_LEAST_SHRINKAGE)
+        return estimate.divider(ridge)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """logits = (x - centre) @ rows[:, :-1].T + rows[:, -1], with rows [C, D + 1]."""
+
+    rows: Floats
+    centre: Floats
+
+    @property
+    def weights(self) -> Floats:
+        return self.rows[:, :-1]
+
+    @property
+    def bias(self) -> Floats:
+        return self.rows[:, -1] - self.weights @ self.centre
+
+    def logits(self, features: Floats) -> Floats:
+        return (features - self.centre) @ self.weights.T + self.rows[:, -1]
+
+    def margin(self, prototypes: Floats) -> float:
+        """How far a typical prototype scores its own class above a typical other."""
+        rows = np.arange(0, len(prototypes), -(-len(prototypes) // _HELD_OUT))
+        logits = self.logits(prototypes[rows])
+        rivals = np.sort(logits, axis=1)[:, (len(prototypes) - 1) // 2]
+        return max(float(np.median(logits[np.arange(len(rows)), rows] - rivals)), 1e-6)
+
+
+def covariance(known: Statistics, *, unit: bool) -> Covariance:
+    """The fewer groups there are for each feature, the more the estimate is shrunk."""
+    classes, features = known.means.shape
+    degrees = known.degrees_of_freedom
+    estimate = known.scatter.times(1 / max(degrees, 1))
+    # With few groups, the spread of the prototypes helps to tell which features vary most.
+    within, between = estimate.diagonal().clip(0), known.means.var(axis=0)
+    shape = sum(
+        weight * part / max(float(part.mean()), 1e-30)
+        for weight, part in ((degrees, within), (min(classes - 1, _BETWEEN_DEGREES), between))
+    )
+    evening = _FLAT_DEGREES / 2 / (degrees + _FLAT_DEGREES)
+    shape = (shape / (degrees + classes) + 1e-3) ** (1 - evening)
+    total = max(float(within.sum()), 1e-4 * float(between.sum()))
+    if degrees < 1:
+        total = unit_spread(known) if unit else float(between.sum())
+    total = max(total, 1e-4 * float(np.vecdot(known.means, known.means).mean()), 1e-12)
+    variances = np.asarray(shape * (total / np.sum(shape)), np.float32)
+    shrinkage = 1 / (1 + (degrees / features / _HALF_SHRUNK_AT) ** _SHRINKAGE_STEEPNESS)
+    shrinkage = max(shrinkage, _TRANSLATED_SHRINKAGE * float(known.map_uncertainty.mean()) ** 0.5)
+    return Covariance(estimate, variances, 1 if degrees < 1 else min(shrinkage, _MOST_SHRINKAGE))
+
+
+def unit_spreads(known: Statistics) -> Floats:
+    """[C]: unit-length features lie this far from each prototype, squared, by its length alone."""
+    sizes = np.maximum(known.views, 2)
+    spreads: Floats = (1 - np.vecdot(known.means, known.means)) * sizes / (sizes - 1)
+    return spreads
+
+
+def unit_spread(known: Statistics) -> float:
+    """That of a typical class."""
+    return max(float(np.median(unit_spreads(known))), 1e-4)
+
+
+def solve(known: Statistics, shared: Covariance) -> Linear:
+    """Every class is equally likely beforehand, however many images it has."""
+    centre = np.median(known.means, axis=0)
+    offsets = known.means - centre
+    weights = shared.divider()(offsets)
+    return Linear(np.column_stack([weights, -np.vecdot(weights, offsets) / 2]), centre)
+
+
+def calibrated(known: Statistics, shared: Covariance, *, unit: bool) -> Linear:
+    """The discriminant, scaled so that its probabilities can be taken at their word.
+
+    A fifth of the sampled groups is held out of a second solution, and stands in for new images.
+    """
+    head, sample = solve(known, shared), known.sample
+    place = np.arange(len(sample.rows)) - np.searchsorted(sample.rows, sample.rows)
+    held = np.flatnonzero(place % 5 == 1)
+    held = held[np.argsort(place[held], kind="stable")[:_HELD_OUT]]
+    if len(held) < _LEAST_HELD_OUT:
+        # Nothing to go by: a prototype gets odds of about 20 to 1 over all other classes.
+        scale = 1.5 * math.log(20 * len(known.ids)) / head.margin(known.means)
+    else:
+        rows, sizes, means = sample.rows[held], sample.sizes[held], sample.means[held]
+        rest = _without(known, rows, sizes, means)
+        other = solve(rest, covariance(rest, unit=unit))
+        scale = temperature(_as_images(other, rest, rows, sizes, means), rows)
+        scale *= math.sqrt(other.margin(rest.means) / head.margin(known.means))
+    return replace(head, rows=head.rows * np.float32(scale))
+
+
+def _without(known: Statistics, rows: Ints, sizes: Floats, means: Floats) -> Statistics:
+    weighted = (means - known.means[rows]) * sizes[:, None]
+    views = np.maximum(known.views - np.bincount(rows, sizes, len(known.ids)), 1e-3)
+    shifts = np.zeros_like(known.means)
+    np.add.at(shifts, rows, weighted)
+    removed = np.vstack([weighted / np.sqrt(sizes[:, None]), shifts / np.sqrt(views[:, None])])
+    degrees = known.degrees_of_freedom - len(rows)
+    return replace(
+        known,
+        means=(known.means - shifts / views[:, None]).astype(np.float32),
+        views=views,
+        scatter=known.scatter.plus(removed, -1).times(float(degrees >= 1)),
+        degrees_of_freedom=max(degrees, 0),
+    )
+
+
+def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means: Floats) -> Floats:
+    """Logits as single images would have them, from the means of groups that `head` never saw."""
+    expected = head.logits(known.means)[rows]
+    noise = head.logits(means) - expected
+    noise -= np.median(noise, axis=1, keepdims=True)
+    # A head flatters its own prototypes. That shortfall is no noise, so it is not scaled up.
+    own, views = (np.arange(len(rows)), rows), known.views[rows]
+    shortfall = (noise[own] / views).sum() / (1 / views**2).sum() / views
+    expected[own] += shortfall
+    noise[own] -= shortfall
+    logits: Floats = expected + noise * np.sqrt(1 / (1 / sizes + 1 / views))[:, None]
+    return logits
+
+
+def temperature(logits: Floats, labels: Ints) -> float:
+    """The factor on `logits` [N, C] with the least cross-entropy, up to 1.
+
+    Targets are smoothed as Platt did, so a few easy examples do not give certainty.
+    """
+    logits = logits.astype(np.float32)
+    smoothing = 0.25 / (len(labels) + 2)
+    own = logits[np.arange(len(labels)), labels]
+    rival = np.sort(logits, axis=1)[:, (logits.shape[1] - 1) // 2]
+    target = float(((1 - smoothing) * own + smoothing * rival).mean())
+    low, high = 1e-6, 1.0
+    for _ in range(12):  # The slope of the loss rises with the factor.
+        middle = math.sqrt(low * high)
+        if np.vecdot(softmax(logits * np.float32(middle)), logits).mean() < target:
+            low = middle
+        else:
+            high = middle
+    return math.sqrt(low * high)

@@ -1,0 +1,262 @@
+"""From group means to what a head is built from: prototypes, their scatter, and a sample.
+
+The result depends on the groups alone, never on the order or the steps in which they came.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from fcil_learning.heads.linalg import Symmetric, is_low_rank
+from fcil_learning.outliers import defence
+from fcil_proto.arrays import Floats, Ints
+
+CLASS_SAMPLE = 1024
+"""The most groups of one class that a head reads. Running sums stand for the rest."""
+_SCATTER_GROUPS = 16_384
+"""About this many groups, shared evenly among the classes, estimate the covariance."""
+_TRAINING_GROUPS = 8192
+"""About this many become pseudo features."""
+_CLASS_TRAINING_GROUPS = 128
+_LEAST_CLASS_GROUPS = 8
+_SUM_LATITUDE = 4.0
+"""A class's exact mean may be this many times further from its sample's, squared, than chance."""
+_WILD_SPREAD = 3.0
+"""A class whose spread is more than this many times the usual one counts less in the scatter."""
+_SQUARED_LENGTH_BITS = 30
+"""Rounded to whole numbers of about this squared length, 2**23 residuals sum exactly in float64."""
+_PRODUCT_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class GroupSample:
+    """Some group means [G, D], with their sizes [G] and class rows [G], sorted by row."""
+
+    means: Floats
+    sizes: Floats
+    rows: Ints
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """C classes of D features, summed up."""
+
+    ids: list[int]
+    names: list[str]
+    means: Floats
+    """[C, D]: the prototypes."""
+    views: Floats
+    """[C]: how many views each prototype is trusted to hold."""
+    map_uncertainty: Floats
+    """[C]: 0 for a class measured with this extractor, and up to 1 for one translated to it."""
+    scatter: Symmetric
+    """The sum over groups of size * (mean - prototype)(mean - prototype)'."""
+    degrees_of_freedom: float
+    """Of the scatter: its groups, less one for each class."""
+    sample: GroupSample
+
+
+class ClassTotal(NamedTuple):
+    """The mean [D] of all of a class's groups, and their views."""
+
+    mean: Floats
+    views: float
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    """One class. Its first groups are kept as their offsets from the prototype, in 16 bits."""
+
+    mean: Floats
+    views: float
+    devices: int
+    spread: float
+    """A view's usual squared distance from the prototype."""
+    codes: Ints
+    step: float
+    sizes: Floats
+    is_cut: bool
+    """Whether more groups were given than are kept."""
+    map_uncertainty: float = 0.0
+
+    def offsets(self, groups: int) -> Floats:
+        return self.codes[:groups] * np.float32(self.step)
+
+    def residuals(self, groups: int) -> Floats:
+        """Offsets scaled so that they scatter as single views do."""
+        scales = np.sqrt(self.sizes[:groups, None]) * np.float32(self.step)
+        residuals: Floats = self.codes[:groups] * scales
+        return residuals
+
+
+def summarise(
+    means: Floats,
+    sizes: Floats,
+    devices: Sequence[Hashable],
+    *,
+    defend: bool,
+    keep: int = CLASS_SAMPLE,
+    total: ClassTotal | None = None,
+    map_uncertainty: float = 0.0,
+) -> ClassSummary:
+    """means [G, D] and sizes [G], with the device that sent each.
+
+    The groups come in a fixed shuffle, so that the first `keep` are a fair sample. `total` is
+    given if they are themselves only a sample of the class.
+    """
+    owners, claimed = defence.numbered(devices), float(sizes.sum())
+    if defend:
+        sizes = defence.trusted_sizes(means, sizes, owners)
+        means, sizes = means[sizes > 0], sizes[sizes > 0]
+    views = float(sizes.sum())
+    mean = (sizes / np.float32(views)) @ means
+    offsets = means - mean
+    spread = float(np.vecdot(offsets, offsets) @ sizes) / max(len(sizes) - 1, 1)
+    if total is not None:
+        shift = total.mean.astype(np.float32) - mean
+        if defend:  # The sums hold whatever was sent, so the sample must bear them out.
+            allowed = _SUM_LATITUDE * spread / views
+            shift *= min(1.0, math.sqrt(allowed / max(float(shift @ shift), 1e-30)))
+        mean, offsets, views = mean + shift, offsets - shift, total.views * views / claimed
+    kept = slice(keep if len(sizes) > 1 else 0)
+    step = max(float(np.abs(offsets).max()), 1e-30) / np.iinfo(np.int16).max
+    return ClassSummary(
+        mean,
+        views,
+        int(owners.max()) + 1,
+        spread,
+        np.rint(offsets[kept] / np.float32(step)).astype(np.int16),
+        step,
+        sizes[kept].copy(),
+        len(sizes) > keep,
+        map_uncertainty,
+    )
+
+
+def groups_to_keep(classes: int) -> int:
+    """Of each class, for the scatter. A power of two, so that it seldom changes."""
+    share = 2 ** round(math.log2(_SCATTER_GROUPS / max(classes, 1)))
+    return int(np.clip(share, _LEAST_CLASS_GROUPS, CLASS_SAMPLE))
+
+
+class _Term(NamedTuple):
+    """A class's part in the scatter: the residuals of its first `groups`, times `factor`."""
+
+    summary: ClassSummary
+    groups: int
+    factor: float
+
+    def rows(self) -> Floats:
+        whole: Floats = np.rint(self.summary.residuals(self.groups) * np.float32(self.factor))
+        return whole
+
+    def is_same(self, other: "_Term | None") -> bool:
+        return other is not None and self.summary is other.summary and self[1:] == other[1:]
+
+
+class Pool:
+    """Pools classes into `Statistics`, at a cost that follows those changed since the last call.
+
+    The scatter is kept as whole numbers, so taking a class out leaves no trace of it, and a new
+    `Pool` gives the same result to the last bit. That result is good until the next call.
+    """
+
+    def __init__(self, features: int, *, defend: bool) -> None:
+        self._features, self._defend = features, defend
+        self._terms: dict[int, _Term] = {}
+        self._sum: Floats | None = None
+
+    def statistics(
+        self, classes: Mapping[int, ClassSummary], names: Mapping[int, str]
+    ) -> Statistics:
+        """Both are by class id. Pass the same summary again for a class that has not changed."""
+        # By name, so that nothing depends on which device was first.
+        ids = sorted(classes, key=names.__getitem__)
+        ordered, keep = [classes[class_id] for class_id in ids], groups_to_keep(len(ids))
+        trusts = self._trusts(ordered)
+        widest = max((item.spread * t for item, t in zip(ordered, trusts, strict=True)), default=0)
+        # A power of four, so that it seldom changes.
+        unit = 4.0 ** math.ceil((math.log2(widest or 1) - _SQUARED_LENGTH_BITS) / 4)
+        terms = {
+            class_id: _Term(item, min(keep, len(item.sizes)), math.sqrt(trust) / unit)
+            for class_id, item, trust in zip(ids, ordered, trusts, strict=True)
+            if len(item.sizes)
+        }
+        return Statistics(
+            ids,
+            [names[class_id] for class_id in ids],
+            self._stacked([item.mean for item in ordered]),
+            np.array([item.views for item in ordered], np.float32),
+            np.array([item.map_uncertainty for item in ordered], np.float32),
+            self._scatter(terms).times(unit**2),
+            sum(term.groups - 1 for term in terms.values()),
+            self._sample(ordered, trusts),
+        )
+
+    def _trusts(self, classes: list[ClassSummary]) -> list[float]:
+        """A class's only owner cannot be checked, but a wild spread does not reach the others."""
+        spreads = np.array([(item.spread, item.devices) for item in classes if item.spread > 0])
+        if not self._defend or not len(spreads):
+            return [1.0] * len(classes)
+        widest = _WILD_SPREAD * defence.median(*spreads.T)
+        return [min(1.0, widest / max(item.spread, 1e-30)) ** 2 for item in classes]
+
+    def _scatter(self, terms: dict[int, _Term]) -> Symmetric:
+        if is_low_rank(sum(term.groups for term in terms.values()), self._features):
+            self._terms, self._sum = {}, None
+            return Symmetric.of_rows(self._stacked([term.rows() for term in terms.values()]))
+        gone = [term for key, term in self._terms.items() if not term.is_same(terms.get(key))]
+        if self._sum is None or 2 * len(gone) > len(self._terms):
+            self._terms, self._sum, gone = {}, np.zeros((self._features, self._features)), []
+        new = [term for key, term in terms.items() if not term.is_same(self._terms.get(key))]
+        for rows in _batches(gone):
+            self._sum -= rows.T @ rows
+        for rows in _batches(new):
+            self._sum += rows.T @ rows
+        self._terms = terms
+        return Symmetric.of_dense(self._sum)
+
+    def _sample(self, classes: list[ClassSummary], trusts: list[float]) -> GroupSample:
+        share = _TRAINING_GROUPS // max(len(classes), 1)
+        most = int(np.clip(share, _LEAST_CLASS_GROUPS, _CLASS_TRAINING_GROUPS))
+        counts = [
+            min(most, len(item.sizes)) if trust == 1 else 0
+            for item, trust in zip(classes, trusts, strict=True)
+        ]
+        rows = np.repeat(np.arange(len(classes)), counts)
+        means = np.empty((len(rows), self._features), np.float32)
+        sizes = np.empty(len(rows), np.float32)
+        for item, groups, end in zip(classes, counts, np.cumsum(counts), strict=True):
+            own = slice(end - groups, end)
+            means[own], sizes[own] = item.mean + item.offsets(groups), item.sizes[:groups]
+        return GroupSample(means, sizes, rows)
+
+    def _stacked(self, rows: list[Floats]) -> Floats:
+        return np.vstack([np.zeros((0, self._features), np.float32), *rows])
+
+
+def _batches(terms: list[_Term]) -> Iterator[Floats]:
+    """The terms' rows in float64, enough at a time for a product to be efficient."""
+    waiting: list[Floats] = []
+    for term in terms:
+        waiting.append(term.rows())
+        if sum(map(len, waiting)) >= _PRODUCT_ROWS:
+            yield np.vstack(waiting, dtype=np.float64)
+            waiting = []
+    if waiting:
+        yield np.vstack(waiting, dtype=np.float64)
+
+
+def statistics_of(groups: Mapping[str, tuple[Floats, Floats]]) -> Statistics:
+    """Of one owner's groups: for each class name, their means [G, D] and their sizes [G]."""
+    keep = groups_to_keep(len(groups))
+    classes = {
+        class_id: summarise(means, sizes, [0] * len(sizes), defend=False, keep=keep)
+        for class_id, (means, sizes) in enumerate(groups.values())
+    }
+    pool = Pool(len(classes[0].mean), defend=False)
+    return pool.statistics(classes, dict(zip(count(), groups)))

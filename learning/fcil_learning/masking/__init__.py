@@ -1,0 +1,1 @@
+"""The arithmetic of a masked fleet: choosing batches, and whitening for an ε."""

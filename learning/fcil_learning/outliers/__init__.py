@@ -1,0 +1,1 @@
+"""Judging whether a device's groups are of the class that they claim."""

@@ -1,0 +1,1 @@
+"""Naming features on a device: its own head, and unknown images."""

@@ -1,0 +1,185 @@
+"""What was taught on a device, summed up in one pass and in bounded memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fcil_learning.heads.linalg import Symmetric, add_products, is_low_rank
+from fcil_learning.heads.statistics import GroupSample, Statistics
+from fcil_proto.arrays import Floats
+from fcil_proto.names import name_key
+
+_SAMPLE_VIEWS = 768
+"""About this many views, shared evenly among the classes, become pseudo features."""
+_ONE_SCENE_SPREAD = 0.075
+"""Frames whose variance is less than this share of their mean's squared length show one scene, and
+stand in for views in its statistics. A fixed camera under changing light gives up to 0.06, and two
+objects about 0.12."""
+_UNCOUNTED_VIEWS = 1e-3
+"""What frames weigh whose view is counted elsewhere: enough to place a class that has no other."""
+
+
+@dataclass(frozen=True)
+class Taught:
+    """Some of what a device keeps of one class, as G means of transformed features.
+
+    | A row that is | `views` | `frames` |
+    |---|---|---|
+    | the mean of a group, shared or withdrawn | its views | its images |
+    | a held or private view of one frame | 1 | 1 |
+    | one of a held or private view's sums | its share of the view's frames | its frames |
+    | frames that joined a view already counted in another row | 0 | their count |
+
+    Each frame is in one row only: leave out the single features of open tasks, since their groups
+    stand for them. Leave out what the operator removed or dropped. Keep a view's sums together.
+    """
+
+    name: str
+    """As the fleet calls the class now, after any rename or merge."""
+    means: Floats
+    """[G, D]"""
+    views: Floats
+    """[G]"""
+    frames: Floats
+    """[G]"""
+    in_head: bool = False
+    """Whether the fleet's head was built with these rows."""
+
+    def by_view(self) -> tuple[Floats, Floats]:
+        """The means [V, D] and views [V], with the sums of each view put together."""
+        if not self.views.any():
+            mean = self.frames @ self.means / self.frames.sum()
+            return mean[None].astype(np.float32), np.array([_UNCOUNTED_VIEWS], np.float32)
+        means, views = (
+            part[self.views > 0].astype(np.float32, copy=False) for part in (self.means, self.views)
+        )
+        view_numbers = np.ceil(np.cumsum(views, dtype=np.float64).round(3))
+        starts = np.unique(view_numbers, return_index=True)[1]
+        if len(starts) == len(views):
+            return means, views
+        sizes = np.add.reduceat(views, starts)
+        return np.add.reduceat(means * views[:, None], starts) / sizes[:, None], sizes
+
+
+class Total(NamedTuple):
+    """The mean [D] of some views of a class."""
+
+    name: str
+    mean: Floats
+    views: float
+
+    @classmethod
+    def of(cls, name: str, means: Floats, views: Floats) -> "Total":
+        return cls(name, (views / views.sum()) @ means, float(views.sum()))
+
+    def plus(self, other: "Total") -> "Total":
+        views = self.views + other.views
+        return Total(self.name, self.mean + (other.mean - self.mean) * (other.views / views), views)
+
+
+def add_totals(totals: dict[str, Total], more: Iterable[Total]) -> dict[str, Total]:
+    """Add to `totals`, which are by `name_key`, and return them."""
+    for total in more:
+        key = name_key(total.name)
+        totals[key] = totals[key].plus(total) if key in totals else total
+    return totals
+
+
+class RunningStatistics:
+    """Statistics of views that come a page at a time. Only a sample of them is kept.
+
+    The aggregator's `Pool` keeps every class's groups so that it can take them out again, for
+    which a device has no room.
+    """
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Total] = {}
+        self._samples: dict[str, tuple[Floats, Floats]] = {}
+        self._residuals: list[Floats] = []
+        self._dense: Floats | None = None
+        self._groups = 0
+        self._frames_as_views: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, taught: Taught) -> None:
+        means, views = taught.by_view()
+        key, page = name_key(taught.name), Total.of(taught.name, means, views)
+        has_repeats = len(taught.means) > len(means) and taught.views.max() <= 1
+        if has_repeats and _is_one_scene(taught.means):
+            self._groups += len(taught.means)
+            self._frames_as_views[key] += len(taught.means) - page.views
+            self._add_residuals(taught.means - page.mean)
+        else:
+            self._groups += len(views)
+            self._add_residuals((means - page.mean) * np.sqrt(views[:, None]))
+            self._add_sample(key, means, views)
+        if earlier := self.totals.get(key):  # Pages also scatter about each other.
+            weight = earlier.views * page.views / (earlier.views + page.views)
+            self._add_residuals((page.mean - earlier.mean)[None] * weight**0.5)
+        add_totals(self.totals, [page])
+
+    def counted_views(self) -> list[float]:
+        """Of each class, with the frames that stand in for views."""
+        return [total.views + self._frames_as_views[key] for key, total in self.totals.items()]
+
+    def statistics(self, classes: dict[str, Total]) -> Statistics:
+        """With the prototypes of `classes`, which may know more views and more classes."""
+        means = np.array([total.mean for total in classes.values()], np.float32)
+        sampled = [(row, key) for row, key in enumerate(classes) if key in self._samples]
+        sampled = [(row, key) for row, key in sampled if len(self._samples[key][1]) > 1]
+        moved = [
+            self._samples[key][0] + (means[row] - self.totals[key].mean) for row, key in sampled
+        ]
+        sizes = [self._samples[key][1] for _, key in sampled]
+        sample = GroupSample(
+            np.vstack([means[:0], *moved]),
+            np.concatenate([means[:0, 0], *sizes]),
+            np.repeat(np.array([row for row, _ in sampled], int), [len(own) for own in sizes]),
+        )
+        views = [total.views + self._frames_as_views[key] for key, total in classes.items()]
+        scatter = Symmetric.of_rows(np.vstack([means[:0], *self._residuals]))
+        return Statistics(
+            list(range(len(classes))),
+            [total.name for total in classes.values()],
+            means,
+            np.maximum(views, 1, dtype=np.float32),
+            np.zeros(len(classes), np.float32),
+            replace(scatter, dense=self._dense),
+            self._groups - len(self.totals),
+            sample,
+        )
+
+    def _add_residuals(self, rows: Floats) -> None:
+        """They wait as rows until a whole matrix is the cheaper form."""
+        self._residuals.append(rows)
+        dim = rows.shape[1]
+        if not is_low_rank(sum(map(len, self._residuals)), dim):
+            if self._dense is None:
+                self._dense = np.zeros((dim, dim), np.float32)
+            add_products(self._dense, np.vstack(self._residuals), 1)
+            self._residuals = []
+
+    def _add_sample(self, key: str, means: Floats, views: Floats) -> None:
+        kept = self._samples.get(key, (means[:0], views[:0]))
+        self._samples[key] = np.vstack([kept[0], means]), np.concatenate([kept[1], views])
+        most = max(even_share([len(own) for _, own in self._samples.values()], _SAMPLE_VIEWS), 2)
+        for other, (own_means, own_views) in self._samples.items():
+            if len(own_views) > most:
+                self._samples[other] = own_means[:most].copy(), own_views[:most]
+
+
+def _is_one_scene(frames: Floats) -> bool:
+    mean = frames.mean(axis=0)
+    return bool(frames.var(axis=0).sum() < _ONE_SCENE_SPREAD * (mean @ mean))
+
+
+def even_share(counts: list[int], room: int) -> int:
+    """The most that each may keep, if all that they keep is to fit into `room`."""
+    for place, count in enumerate(sorted(counts)):
+        share = room // (len(counts) - place)
+        if count > share:
+            return share
+        room -= count
+    return max(counts, default=0)

@@ -1,0 +1,1 @@
+"""Telling which frames of a class are one view."""

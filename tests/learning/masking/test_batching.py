@@ -1,0 +1,47 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fcil_learning.masking.batching import Waiting, plan_batches
+from fcil_proto import limits
+
+PIECES = st.lists(
+    st.builds(Waiting, st.integers(0, 6), st.integers(1, 6), st.sampled_from([1, 5, 5, 30, 900])),
+    max_size=60,
+)
+
+
+@given(PIECES, st.integers(1, 20), st.integers(1, 4), st.booleans())
+def test_every_batch_keeps_the_rules_and_no_piece_is_in_two(pieces, views, devices, large):
+    batches = plan_batches(pieces, views, devices, large=large)
+    used = [position for batch in batches for position in batch]
+    assert len(used) == len(set(used))
+    for batch in batches:
+        members = [pieces[position] for position in batch]
+        assert sum(piece.views for piece in members) >= max(views, *(p.floor for p in members))
+        assert len({piece.owner for piece in members}) >= devices
+
+
+@given(PIECES, st.booleans())
+def test_nothing_waits_once_a_batch_can_be_made(pieces, large):
+    pieces = [piece._replace(floor=5) for piece in pieces]
+    is_enough = sum(p.views for p in pieces) >= 10 and len({p.owner for p in pieces}) >= 3
+    batches = plan_batches(pieces, 10, 3, large=large)
+    assert sum(map(len, batches)) == (len(pieces) if is_enough else 0)
+    assert len(batches) <= 1 or not large
+
+
+def test_batches_are_as_small_as_the_rules_allow():
+    batches = plan_batches([Waiting(n % 30, 4, 5) for n in range(90)], 10, 3)
+    assert [len(batch) for batch in batches] == [3] * 30
+
+
+def test_a_floor_out_of_reach_holds_up_nobody_else():
+    pieces = [Waiting("shy", 4, 10_000), *(Waiting(n, 4, 5) for n in range(3))]
+    assert plan_batches(pieces, 10, 3) == [[1, 2, 3]]
+
+
+def test_no_batch_is_large_enough_to_overflow():
+    pieces = [Waiting(n, limits.GROUP_VIEWS // 4, 5) for n in range(12)]
+    batches = plan_batches(pieces, 10, 3, large=True)
+    assert len(batches) >= 2
+    assert max(map(len, batches)) == 4
