@@ -39,7 +39,7 @@ class RealData:
     """With `is_tuning`, only the classes and clips that rules are set on; without, only others."""
 
     def __init__(self, folder, cache, extractor, *, is_tuning):
-        self.folder, self.name, self._is_tuning = folder, extractor, is_tuning
+        self.folder, self.name, self.is_tuning = folder, extractor, is_tuning
         self._cache = cache / extractor
         self._cache.mkdir(parents=True, exist_ok=True)
 
@@ -76,7 +76,7 @@ class RealData:
         """By product: 21 for tuning, and the other 60. `split` is "train" or "test"."""
         root = self.folder / "GroceryStoreDataset" / "dataset" / split
         products = enumerate(self._by_class(f"groceries-{split}", root).items())
-        return dict(item for place, item in products if (place % 4 == 0) == self._is_tuning)
+        return dict(item for place, item in products if (place % 4 == 0) == self.is_tuning)
 
     def office(self, camera):
         """By class. `camera` is "amazon", "webcam", "dslr" or "Caltech"."""
@@ -84,7 +84,7 @@ class RealData:
 
     def other_site(self):
         """The camera that a fleet taught on `amazon` is taken to."""
-        return self.office("dslr" if self._is_tuning else "webcam")
+        return self.office("dslr" if self.is_tuning else "webcam")
 
     def digits(self):
         train = defaults.digits().train
@@ -100,7 +100,7 @@ class RealData:
     def signing(self):
         """Clips of one person: 6 for tuning, and the other 14."""
         files = enumerate(sorted((self.folder / "sample-videos" / "asl_gestures").glob("*.mkv")))
-        return [self.clip(file) for place, file in files if (place % 3 == 2) == self._is_tuning]
+        return [self.clip(file) for place, file in files if (place % 3 == 2) == self.is_tuning]
 
     def hand_held(self):
         return {name: self.clip(f"co-tracker/gradio_demo/videos/{name}.mp4") for name in HAND_HELD}

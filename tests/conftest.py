@@ -95,14 +95,18 @@ def tiny_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cifar_sample(tmp_path_factory):
+def data_folder():
+    return Path(os.environ.get("FCIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def cifar_sample(data_folder, tmp_path_factory):
     """60 training and 20 test images of each of CIFAR-100's first 30 classes."""
-    data = Path(os.environ.get("FCIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not (data / "cifar100-train.tar.gz").exists():
+    if not (data_folder / "cifar100-train.tar.gz").exists():
         pytest.skip("set FCIL_TEST_DATA to a folder with cifar100-train.tar.gz and -test.tar.gz")
     root = tmp_path_factory.mktemp("cifar")
     for split, every, count in ("train", 8, 60), ("test", 5, 20):
-        with tarfile.open(data / f"cifar100-{split}.tar.gz") as archive:
+        with tarfile.open(data_folder / f"cifar100-{split}.tar.gz") as archive:
             by_class = {}
             for member in archive:
                 if member.isfile():

@@ -6,7 +6,7 @@ from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Job, build_alone
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.own_head import Taught
+from fcil_learning.predicting.taught import Taught
 from fcil_proto.head import transform
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fcil_edge.sync.budget import Budget
     from fcil_edge.teaching.results import (
         Addition,
+        Calibrated,
         Changed,
         ChangeError,
         Doubt,
@@ -43,6 +44,7 @@ __all__ = [
     "AsyncDevice",
     "Budget",
     "BudgetError",
+    "Calibrated",
     "ChangeError",
     "Changed",
     "Device",
@@ -77,7 +79,7 @@ _MODULES = {
     "Predictor": "fcil_edge.predictor",
 } | dict.fromkeys(
     [
-        *("Addition", "ChangeError", "Changed", "Doubt", "LearnError", "Learned"),
+        *("Addition", "Calibrated", "ChangeError", "Changed", "Doubt", "LearnError", "Learned"),
         *("LeftOut", "Progress", "SharingSet", "Synced", "Withdrawal"),
     ],
     "fcil_edge.teaching.results",

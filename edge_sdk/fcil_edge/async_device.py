@@ -62,6 +62,8 @@ class AsyncDevice:
     additions = _threaded(Device.additions)
     undo = _threaded(Device.undo)
     relabel = _threaded(Device.relabel)
+    calibrate = _threaded(Device.calibrate)
+    calibrate_features = _threaded(Device.calibrate_features)
     progress = _threaded(Device.progress)
     predict = _threaded(Device.predict)
     predict_features = _threaded(Device.predict_features)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fcil_edge.inference.extractor import Extractor
+from fcil_edge.inference.images import as_images
 from fcil_edge.inference.providers import Provider
 from fcil_edge.predicting import Predicting
 from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
@@ -21,11 +22,11 @@ from fcil_edge.sync.session import Preferences
 from fcil_edge.sync.stored_member import StoredMember
 from fcil_edge.sync.stored_outbox import SendingChoices, StoredOutbox
 from fcil_edge.sync.worker import Worker
-from fcil_edge.teaching import arguments, progress, vector_space
-from fcil_edge.teaching.calls import EXTRACTOR_SECONDS, Labels, TeachingCalls
+from fcil_edge.teaching import arguments, calibration, progress, vector_space
+from fcil_edge.teaching.calls import EXTRACTOR_SECONDS, Images, Labels, TeachingCalls
 from fcil_edge.teaching.frames import FrameSource
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.results import Synced
+from fcil_edge.teaching.results import Calibrated, Synced
 from fcil_edge.teaching.teacher import Teacher
 from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.errors import InputError, SyncError
@@ -161,6 +162,37 @@ class Device(TeachingCalls, Predicting):
             with contextlib.suppress(SyncError):  # Then the first rows set the length.
                 self._live_worker().wait_for(Goal.EXTRACTOR, wait)
         return self._teacher.vectors(features, labels)
+
+    # Unknown images
+
+    def calibrate(self, images: Images, rate: float = 0.05, *, bgr: bool = False) -> Calibrated:
+        """Set the limit past which an image is `unknown` here. Nothing is learned or sent.
+
+        The limit is stored, and holds until the next call or a change of extractor.
+
+        Args:
+            images: Of known classes, as this site sees them, and not learned. They need no labels.
+            rate: The share of such images that may be unknown. It takes at least 1 / `rate` - 1.
+            bgr: As in `learn`.
+
+        Returns:
+            How many of them were unknown, and how many are now.
+
+        Raises:
+            NoClassesError: No class is known yet.
+            ImageError: An image cannot be read.
+            InputError: An argument cannot be used, or there are too few images.
+        """
+        sources = as_images(images, bgr=arguments.flag("bgr", bgr))
+        current = self._head_with_classes()
+        features = self._extractor_of(current[0]).stream(sources)
+        return calibration.calibrate(self._store, self._classifier, current, features, rate)
+
+    def calibrate_features(self, features: Any, rate: float = 0.05) -> Calibrated:
+        """As `calibrate`, for rows [N, dim] that the fleet's extractor made, or plain vectors."""
+        current = self._head_with_classes()
+        rows = self._checked_rows(features, *current)
+        return calibration.calibrate(self._store, self._classifier, current, rows, rate)
 
     # Syncing
 

@@ -8,6 +8,7 @@ from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, as_image, as_images
 from fcil_edge.teaching import arguments
 from fcil_learning.predicting.classifier import Classifier, Prediction
+from fcil_proto.arrays import Floats
 from fcil_proto.errors import ImageError, NoClassesError
 from fcil_proto.vectors import vector_name
 
@@ -75,8 +76,11 @@ class Predicting(ABC):
         """As `predict`, for rows [N, dim] that the fleet's extractor made, or plain vectors."""
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
+        return head.predict(self._checked_rows(features, space, head), *choice)
+
+    def _checked_rows(self, features: Any, space: str, head: Classifier) -> Floats:
         rows = arguments.vectors if vector_name(space) else arguments.features
-        return head.predict(rows(features, head.dim), *choice)
+        return rows(features, head.dim)
 
     @property
     def classes(self) -> list[str]:

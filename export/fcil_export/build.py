@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self, get_args
 
@@ -15,8 +16,9 @@ from fcil_export.calibration import prepare_sample, sample_photos, with_value_ra
 from fcil_export.package import package
 from fcil_export.precision import precision_variants
 from fcil_export.settings import check_output, library_warnings_hidden
+from fcil_learning.views.scale import scale_of
 from fcil_proto.errors import ExtractorError, InputError
-from fcil_proto.extractor import MAX_SIZE, ExtractorInfo, Precision, Preprocessing
+from fcil_proto.extractor import MAX_SIZE, ExtractorInfo, Precision, Preprocessing, read_info
 from fcil_proto.files import write_atomically
 
 _REQUIRED_COSINE = {"float32": 0.9999, "fp16": 0.999, "int8": 0.98}
@@ -63,6 +65,7 @@ class ExportPlan:
     precision: Precision
     pixels: Pixels
     unreadable: list[str]
+    has_own_images: bool
 
     @classmethod
     def checked(
@@ -89,7 +92,8 @@ class ExportPlan:
         images = sample_photos() if calibration is None else calibration
         preprocessing = with_value_range(preprocessing, images)
         pixels, unreadable = prepare_sample(images, size, preprocessing)
-        return cls(output, name[:200], size, preprocessing, precision, pixels, unreadable)
+        sample = pixels, unreadable, calibration is not None
+        return cls(output, name[:200], size, preprocessing, precision, *sample)
 
 
 @library_warnings_hidden()
@@ -102,7 +106,8 @@ def build(
     expected = np.concatenate([reference(image[None]) for image in checking])
     required, best = _REQUIRED_COSINE[plan.precision], -1.0
     for candidate in precision_variants(graph, plan.precision, calibrating):
-        model = package(
+        described = partial(
+            package,
             candidate,
             name=plan.name,
             size=plan.size,
@@ -110,13 +115,14 @@ def build(
             preprocessing=plan.preprocessing,
             space=space,
         )
-        extractor = Extractor(model)
+        extractor = Extractor(described())
         cosines = _cosines(extractor.embed(checking), expected)
         mean, worst = float(cosines.mean()), float(cosines.min())
         if mean >= required:
+            model = described(scale=_scale(extractor, plan))
             write_atomically(plan.output, model)
             return ExportReport(
-                plan.output, extractor.info, len(model), mean, worst, held_out, plan.unreadable
+                plan.output, read_info(model), len(model), mean, worst, held_out, plan.unreadable
             )
         best = max(best, mean)
     remedy = "Export in float32." if plan.precision != "float32" else "Try another network."
@@ -124,6 +130,13 @@ def build(
         f"In {plan.precision}, the features' mean cosine to the source network's is {best:.4f}, "
         f"under the required {required}, so nothing was written. {remedy}"
     )
+
+
+def _scale(extractor: Extractor, plan: ExportPlan) -> float:
+    """That of the calibration images. They may all be of one scene, so it has a lower limit."""
+    if not plan.has_own_images:
+        return extractor.scale
+    return max(scale_of(extractor.embed(plan.pixels)), extractor.scale / 2)
 
 
 def _cosines(first: Features, second: Features) -> Features:

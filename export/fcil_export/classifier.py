@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from fcil_edge.storage.extractor_cache import read_extractor
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching.live_classifier import LiveClassifier
+from fcil_edge.teaching.live_classifier import LiveClassifier, at_this_site
 from fcil_export.graphs import Steps
 from fcil_export.settings import check_output
 from fcil_learning.predicting.classifier import Classifier
@@ -18,7 +18,7 @@ from fcil_proto.errors import ExtractorError, NoClassesError
 from fcil_proto.extractor import OUTPUT, read_info
 from fcil_proto.files import write_atomically
 
-PROBABILITIES = "probabilities"
+PROBABILITIES, UNKNOWN = "probabilities", "unknown"
 
 
 def export_classifier(state: Path, output: Path, *, own: bool = False) -> list[str]:
@@ -33,7 +33,7 @@ def export_classifier(state: Path, output: Path, *, own: bool = False) -> list[s
             if not head.names:
                 raise NoClassesError(f"{state} knows no class yet. Run `fcil-edge learn` first.")
         elif store.head and store.head.names:
-            space, head = store.head.space, Classifier.of(store.head)
+            space, head = store.head.space, at_this_site(store, Classifier.of(store.head))
         else:
             raise NoClassesError(
                 f"{state} holds no head yet. Run `fcil-edge sync` first, or export the device's "
@@ -46,7 +46,8 @@ def export_classifier(state: Path, output: Path, *, own: bool = False) -> list[s
 def classifier(extractor: bytes, space: str, head: Classifier) -> bytes:
     """An ONNX model from the extractor's `images` to `probabilities`, float32 [N, classes].
 
-    Its metadata holds `classes`, a JSON list of names, and `preprocessing`, a JSON object.
+    A second output, `unknown`, is bool [N]. Its metadata holds `classes`, a JSON list of names,
+    and `preprocessing`, a JSON object.
     """
     info = read_info(extractor)
     if (info.space, info.dim) != (space, head.dim):
@@ -60,6 +61,10 @@ def classifier(extractor: bytes, space: str, head: Classifier) -> bytes:
         x = steps.add("LpNormalization", x, axis=1, p=2)
     logits = steps.add("Gemm", x, head.weights.astype("f4"), head.bias.astype("f4"), transB=1)
     steps.add("Softmax", logits, axis=1, output=PROBABILITIES)
+    best, limits = steps.add("ArgMax", logits, axis=1, keepdims=0), head.limits
+    offsets = steps.add("Sub", x, steps.add("Gather", head.prototypes.astype("f4"), best))
+    distances = steps.add("MatMul", steps.add("Mul", offsets, offsets), limits.weights.astype("f4"))
+    steps.add("Greater", distances, steps.add("Gather", limits.limits, best), output=UNKNOWN)
 
     model = onnx.load_from_string(extractor)
     model.graph.node.extend(steps.nodes)
@@ -69,6 +74,7 @@ def classifier(extractor: bytes, space: str, head: Classifier) -> bytes:
     model.graph.output.append(
         helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, shape)
     )
+    model.graph.output.append(helper.make_tensor_value_info(UNKNOWN, TensorProto.BOOL, ["N"]))
     preprocessing = {"size": info.size, **msgspec.structs.asdict(info.preprocessing)}
     metadata = {"classes": head.names, "preprocessing": preprocessing}
     helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})

@@ -33,11 +33,12 @@ def package(
     precision: Precision = "float32",
     preprocessing: Preprocessing = DEFAULT_PREPROCESSING,
     space: str | None = None,
+    scale: float | None = None,
 ) -> bytes:
     """The file's content: `graph` with its description and probe.
 
     `graph` maps `images`, uint8 [N, size, size, 3], to `features`, float32 [N, dim]. Without a
-    `space`, the graph has a feature space of its own.
+    `space`, the graph has a feature space of its own. Without a `scale`, each device measures one.
     """
     pixels = probe_image()
     prepared = prepare(pixels, size, preprocessing)
@@ -62,6 +63,7 @@ def package(
         preprocessing=preprocessing,
         probe=Probe(pixels.tobytes(), features[0].astype("<f4").tobytes()),
         batchable=_is_batchable(session, prepared),
+        scale=scale,
     )
     described = onnx.ModelProto()
     described.CopyFrom(graph)

@@ -82,6 +82,8 @@ class ExtractorInfo(msgspec.Struct, frozen=True, kw_only=True):
     probe: Probe
     # False when the graph takes one image only, or a batch would change its members' features.
     batchable: bool = True
+    # The usual squared distance between two images' features, once they are transformed.
+    scale: Annotated[float, Meta(ge=0, le=4)] | None = None
 
     def __post_init__(self) -> None:
         if len(self.probe.features) != 4 * self.dim:

@@ -495,6 +495,8 @@ class Model(Message, frozen=True):
     relative: bool = False
     scaling: Array | None = None
     """For plain vectors, [2, dim]: the centre and the scale that standardise each column."""
+    variation: Number = 0.0
+    """How much a view's squared distance from its prototype varies, as a share of `spread`."""
 
 
 # Rounds

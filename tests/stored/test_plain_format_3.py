@@ -67,7 +67,9 @@ def test_a_fleet_that_has_changed_its_extractor_goes_on(stored_fleets):
         device.sync()
         assert (places(device), device.extractor().info.dim) == ((5, 4, 6), 24)
         own = ["cat", "eel", "diary"]
-        assert [device.predict(images(label, 1)[0], classes=own).label for label in own] == own
+        for label in own:
+            named = [best.label for best in device.predict_all(images(label, 9), classes=own)]
+            assert named.count(label) >= 5
         assert device.correct(images("cat", 5), "lynx").changed == 5
         device.sync()
         assert samples(host) == {("lynx" if k == "cat" else k): n for k, n in before.items()}

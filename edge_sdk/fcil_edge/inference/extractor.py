@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,7 @@ from fcil_edge.inference.images import (
 from fcil_edge.inference.openvino_runtime import OpenVinoSession
 from fcil_edge.inference.providers import PROVIDERS, Provider
 from fcil_edge.inference.runtime import Features, Session
+from fcil_learning.views.scale import scale_of, unrelated_pictures
 from fcil_proto.errors import ExtractorError, ImageError, InputError
 from fcil_proto.extractor import PROBE_SIZE, read_info
 
@@ -82,6 +84,15 @@ class Extractor:
         # Loading has made and freed a copy of the weights.
         release_freed_memory()
         self._check_probe()
+
+    @cached_property
+    def scale(self) -> float:
+        """The usual squared distance between two images' transformed features.
+
+        If the file does not have it, it is that of unrelated pictures.
+        """
+        known = self.info.scale
+        return scale_of(self.embed(unrelated_pictures())) if known is None else known
 
     def embed(self, images: Iterable[ImageSource] | ImageSource) -> Features:
         """The features, float32 [N, dim]. The first unreadable image raises its ImageError."""

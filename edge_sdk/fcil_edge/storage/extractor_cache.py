@@ -83,6 +83,16 @@ class ExtractorCache:
             hashes = fleet.extractor_hashes | {space: sha256}
             self._store.save_fleet(replace(fleet, extractor_hashes=hashes))
 
+    def note_scale(self, extractor: Extractor) -> None:
+        """Store its scale, for the calls that load no extractor."""
+        store, space = self._store, extractor.info.space
+        if space not in store.fleet.scales or extractor.info.scale is not None:
+            scale = extractor.scale
+            if scale != store.fleet.scales.get(space):
+                with store.changing_predictions():
+                    scales = store.fleet.scales | {space: scale}
+                    store.save_fleet(replace(store.fleet, scales=scales))
+
     def has_exactly(self, space: str, sha256: str) -> bool:
         path = extractor_path(self._store.folder, space)
         with blaming(self._store.folder):

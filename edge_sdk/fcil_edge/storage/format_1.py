@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 
 from fcil_edge.storage.damage import decoding
-from fcil_learning.views.assignment import ClassViews
+from fcil_learning.views.similarity import similarity_hashes
 from fcil_proto.names import name_key
 from fcil_proto.stored import format_1
 
 _TABLES = "vectors", "features", "images", "contributions", "classes", "blobs"
 _UNKNOWN_GROUP = 0
+_ONE_VIEW_BITS, _COMPARED_VIEWS = 92, 2048
 _HELD, _GROUPED = 1, 2
 _UNSENT_GROUP, _STORED_GROUP = 1, 2
 _UNSENT_ENTRY, _ACKNOWLEDGED_ENTRY = 2, 3
@@ -154,6 +155,12 @@ def _move_groups(
     return tuple(numbers)
 
 
+def _signature(vector: bytes) -> bytes:
+    """Format 2 hashes the signed square roots of the features."""
+    values = np.frombuffer(vector, "<f4")[None]
+    return similarity_hashes(np.copysign(np.sqrt(np.abs(values)), values)).tobytes()
+
+
 def _move_features(
     db: sqlite3.Connection, salt: bytes, first_groups: dict[tuple[int, str], int]
 ) -> None:
@@ -162,19 +169,19 @@ def _move_features(
         "SELECT id, hash, class, name, contribution, space, paired_space, vector, paired "
         "FROM old_features JOIN old_vectors USING (id) ORDER BY id"
     )
-    known: dict[tuple[str, str], ClassViews] = {}
+    known: dict[tuple[str, str], list[tuple[int, int]]] = {}
     for row in db.execute(query):
         number, image, key, name, contribution, space, paired_space, vector, paired = row
         group = first_groups[contribution, key] if contribution else None
         # A view takes the number of its first feature. Shared ones were each counted as a view.
-        views = ClassViews([], number)
-        if group is None:
-            views = known.setdefault((key, space), views)
-            views.next_number = number
-        assignment = views.assign(np.frombuffer(vector, "<f4")[None])
-        view = assignment.numbers[0]
+        held = [] if group else known.setdefault((key, space), [])
+        signature = _signature(vector)
+        bits = int.from_bytes(signature)
+        distances = (((bits ^ first).bit_count(), view) for view, first in held[-_COMPARED_VIEWS:])
+        _, view = min([(_ONE_VIEW_BITS, number), *distances])
         db.execute("INSERT OR IGNORE INTO classes VALUES (?, ?)", (key, name))
-        if assignment.is_new[0]:
+        if view == number:
+            held.append((view, bits))
             # From the image, so that copies of the folder that migrate apart derive one claim.
             secret = hashlib.sha256(salt + image).digest()[:16]
             db.execute("INSERT INTO origins VALUES (?, ?, 0)", (view, secret))
@@ -182,9 +189,7 @@ def _move_features(
                 "INSERT INTO views (id, class, space, origin, group_number) VALUES (?, ?, ?, ?, ?)",
                 (view, key, space, view, group),
             )
-        for changed in assignment.changed:
-            signing = "UPDATE views SET signature = ? WHERE id = ?"
-            db.execute(signing, (changed.signature, changed.number))
+            db.execute("UPDATE views SET signature = ? WHERE id = ?", (signature, view))
         use = _GROUPED if group else _HELD
         db.execute(
             "INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?, 1, 1)",

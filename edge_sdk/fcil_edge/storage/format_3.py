@@ -27,7 +27,7 @@ _REST, _GONE = 5, 6
 _OFFERED, _STORED, _NO_ROOM, _ABANDONED = 1, 2, 3, 4
 _UNSURE, _UNCONFIRMED = 5, 6
 _PART_VECTOR, _POOL_VECTOR, _IMAGE_VECTOR = 1, 2, 3
-_SHORT_SIGNATURE = 32
+_SHORT_SIGNATURE, _FIRST_FRAMES_HASH = 32, 128
 
 Row = sqlite3.Row
 
@@ -89,8 +89,8 @@ class _Mover:
         self._db.execute(
             "INSERT INTO views SELECT id, space, class, id, group_number IS NOT NULL OR EXISTS "
             "(SELECT 1 FROM old_sums WHERE view = old_views.id AND use = ? AND traced < frames), "
-            "guess, signature FROM old_views",
-            (_PRIVATE,),
+            "guess, substr(signature, 1, ?) FROM old_views",
+            (_PRIVATE, _FIRST_FRAMES_HASH),
         )
 
     def move_sums(self) -> None:

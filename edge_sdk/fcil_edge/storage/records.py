@@ -162,6 +162,10 @@ class FleetRecord(Record, frozen=True):
     held_back: str = ""
     vector_length: int | None = None
     """For plain vectors, once it is known."""
+    scales: dict[str, float] = {}
+    """That of each space's extractor, once it has been loaded."""
+    calibrations: dict[str, float] = {}
+    """By space: the limit of known images that `calibrate` found, as `Spread` has it."""
 
     @property
     def is_for_vectors(self) -> bool:

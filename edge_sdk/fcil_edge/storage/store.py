@@ -15,6 +15,7 @@ from fcil_edge.storage.classes import Sharing
 from fcil_edge.storage.damage import DamagedRowError
 from fcil_edge.storage.database import Database
 from fcil_edge.storage.records import FleetRecord, Identity, Record, Spending, StoredCredential
+from fcil_learning.views.assignment import radius_in_bits
 from fcil_proto.errors import StateError
 from fcil_proto.head import Head
 from fcil_proto.names import name_key
@@ -93,6 +94,11 @@ class DeviceStore(Database):
 
     def current_key(self, name: str) -> str:
         return name_key(self.current_name(name))
+
+    def view_radius(self, space: str) -> float:
+        """For a space whose extractor has gone, it is that of the device's present one."""
+        scales = self.fleet.scales
+        return radius_in_bits(scales.get(space, scales.get(self.fleet.space or "")))
 
     def is_open_class(self, sharing: Sharing) -> bool:
         """In a masked fleet, an open class is shared as a blended one is."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from fcil_edge.storage.damage import decoding
-from fcil_edge.storage.queries import column, insert_rows, rows_among, scalar
+from fcil_edge.storage.queries import column, insert_rows, rows_among
 from fcil_proto.arrays import Floats, is_in_range
 
 BySpace = Mapping[str, Floats]
@@ -58,11 +58,6 @@ def spaces_of(db: sqlite3.Connection, kind: Owner, owner: int) -> list[str]:
 def all_have(db: sqlite3.Connection, kind: Owner, owners: Collection[int], space: str) -> bool:
     query = "SELECT owner FROM vectors WHERE kind = ? AND space = ? AND owner IN ({})"
     return len(rows_among(db, query, owners, kind, space)) == len(owners)
-
-
-def length_in(db: sqlite3.Connection, space: str) -> int:
-    """How many values a vector of this space has, or 0 if there is none."""
-    return int(scalar(db, "SELECT length(vector) FROM vectors WHERE space = ?", space) or 0) // 4
 
 
 def drop_image_vectors(db: sqlite3.Connection, but_for: str | None) -> None:

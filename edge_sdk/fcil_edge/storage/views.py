@@ -72,11 +72,6 @@ def equal_to(db: sqlite3.Connection, key: str, signatures: Iterable[bytes]) -> l
     return sorted(map(View._make, rows_among(db, query, starts, key)))
 
 
-def set_signatures(db: sqlite3.Connection, space: str, changed: Iterable[View]) -> None:
-    query = "UPDATE views SET signature = ? WHERE id = ? AND space = ?"
-    db.executemany(query, ((signature, view, space) for view, signature in changed))
-
-
 def ids_in_scene(db: sqlite3.Connection, scene: int, most: int) -> list[int]:
     return column(db, "SELECT DISTINCT id FROM views WHERE scene = ? LIMIT ?", scene, most)
 

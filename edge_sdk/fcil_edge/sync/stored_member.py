@@ -127,6 +127,8 @@ class StoredMember:
                 self._use_space(plan.extractor.space)
         elif not has_extractor or store.fleet.space not in plan.spaces[1:]:
             return Equipment(unusable, ExtractorError(unusable[plan.extractor]))
+        if plan.extractor not in unusable:
+            self._extractors.note_scale(self._extractors.load(plan.extractor.space))
         files = filter(None, (plan.extractor, plan.upgrade))
         self._extractors.keep_only({store.fleet.space or "", *(file.space for file in files)})
         return Equipment(unusable)

@@ -1,12 +1,13 @@
 """Keeping the device's own head in step with its store."""
 
 import contextlib
+import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,18 +17,33 @@ from fcil_edge.teaching import own_rows
 from fcil_edge.teaching.view_finding import NewFrame
 from fcil_learning.heads.scaling import Scaling
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.own_head import OwnHead, Taught
+from fcil_learning.predicting.own_head import OwnHead
+from fcil_learning.predicting.taught import Taught
 from fcil_proto.arrays import Floats
 from fcil_proto.head import Head, transform
 from fcil_proto.names import name_key
 from fcil_proto.vectors import is_standardised
 
 
-class _Solved(NamedTuple):
+@dataclass(frozen=True)
+class _Solved:
+    store: DeviceStore
     space: str
     head: OwnHead
     spelling: dict[str, str]
     """The fleet's head's name for each key. The head may be older than a rename."""
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        return at_this_site(self.store, self.head.classifier)
+
+
+def at_this_site(store: DeviceStore, head: Classifier) -> Classifier:
+    """With the scale of the device's extractor, and any calibration, for telling unknown images."""
+    fleet, space = store.fleet, store.fleet.space or ""
+    scale = fleet.scales.get(space, math.inf) if head.transform == "sqrt-l2" else math.inf
+    spread = replace(head.spread, scale=scale, calibration=fleet.calibrations.get(space))
+    return replace(head, spread=spread)
 
 
 class LiveClassifier:
@@ -49,7 +65,7 @@ class LiveClassifier:
         if solved is None:
             with self._store.transaction() as db:
                 solved = self._solved = self._solved or self._solve(db)
-        return solved.space, solved.head.classifier
+        return solved.space, solved.classifier
 
     def invalidate(self) -> None:
         self._solved = None
@@ -75,9 +91,10 @@ class LiveClassifier:
                 name = self._store.current_name(classes.name_of(db, key))
                 name = solved.spelling.get(name_key(name), name)
                 rows = transform(rows, self._store.fleet.transform)
-                taught.append(Taught(name, rows, counts, np.ones_like(counts)))
+                shares = np.full_like(counts, counts.mean())
+                taught.append(Taught(name, rows, shares, np.ones_like(counts)))
             head = solved.head.plus(taught)
-            grown = None if head.needs_solving else solved._replace(head=head)
+            grown = None if head.needs_solving else replace(solved, head=head)
             self._store.after_commit(lambda: setattr(self, "_solved", grown))
 
     def _solve(self, db: sqlite3.Connection) -> _Solved:
@@ -90,7 +107,7 @@ class LiveClassifier:
         if fleet is None and is_standardised(space, kind):
             first_pages = (next(own) for _, own in groupby(taught(), lambda page: page.name))
             scaling = Scaling.measure((page.means, page.views.clip(1)) for page in first_pages)
-        return _Solved(space, OwnHead.solve(kind, fleet, taught(), scaling), spelling)
+        return _Solved(store, space, OwnHead.solve(kind, fleet, taught, scaling), spelling)
 
     def _fleet_head(self, db: sqlite3.Connection) -> Head | None:
         """Without the classes that only this device taught, if it has taken all of that back."""

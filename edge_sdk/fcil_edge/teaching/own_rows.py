@@ -17,7 +17,7 @@ from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import Owner
 from fcil_edge.teaching import pools
 from fcil_edge.teaching.spaces import Translator
-from fcil_learning.predicting.own_head import PAGE_ROWS, Taught
+from fcil_learning.predicting.taught import PAGE_ROWS, Taught
 
 _POOLS = f"""
     SELECT class, {IS_IN_FLEET} AND wanted IS told AND wanted IS NOT NULL AND

@@ -29,7 +29,7 @@ def place(store: DeviceStore, frames: Sequence[NewFrame]) -> None:
     for new in frames:
         by_class[new.key].append(new)
     with store.transaction() as db:
-        finder = ViewFinder(db)
+        finder = ViewFinder(store, db)
         sharings = {key: classes.sharing_of(db, key) for key in by_class}
         is_open = {key: store.is_open_class(sharing) for key, sharing in sharings.items()}
         for key, own in by_class.items():

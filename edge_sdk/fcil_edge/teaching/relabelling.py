@@ -4,7 +4,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fcil_edge.storage import classes, images, parts, vectors, views
+from fcil_edge.storage import classes, images, parts, views
 from fcil_edge.storage.parts import Part
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
@@ -12,7 +12,6 @@ from fcil_edge.storage.views import ViewRow
 from fcil_edge.teaching import pools, wanted
 from fcil_edge.teaching.view_finding import candidates
 from fcil_learning.views.assignment import SHORT_SIGNATURE_BYTES, ClassViews, repeats
-from fcil_proto.vectors import vector_name
 
 
 def move(store: DeviceStore, some: Sequence[Part], key: str) -> None:
@@ -29,7 +28,7 @@ def move(store: DeviceStore, some: Sequence[Part], key: str) -> None:
         for own in by_class.values():
             if sharing == "private":
                 own = made_private(db, own)
-            for view, alike in _move_with_views(db, own, key).items():
+            for view, alike in _move_with_views(store, db, own, key).items():
                 scene = views.join_scenes(db, [view, *alike])
                 parts.settle_use(db, "scene = ?", scene, is_open=store.is_open_class(sharing))
         wanted.refresh(store, {part.group for part in some if part.group})
@@ -46,7 +45,9 @@ def made_private(db: sqlite3.Connection, some: Sequence[Part]) -> list[Part]:
     return [part._replace(use=Use.PRIVATE) if part.frames else part for part in some]
 
 
-def _move_with_views(db: sqlite3.Connection, own: list[Part], key: str) -> dict[int, set[int]]:
+def _move_with_views(
+    store: DeviceStore, db: sqlite3.Connection, own: list[Part], key: str
+) -> dict[int, set[int]]:
     """For parts of one class. Returns each new scene, with the class's views that it belongs to."""
     rows = views.numbered(db, {part.view for part in own if part.view})
     ids = {old: new for new, old in enumerate(sorted({row.id for row in rows}), views.next_id(db))}
@@ -55,7 +56,7 @@ def _move_with_views(db: sqlite3.Connection, own: list[Part], key: str) -> dict[
         scenes.setdefault(row.scene, ids[row.id])
     copies = [row._replace(id=ids[row.id], key=key, scene=scenes[row.scene]) for row in rows]
     alike: dict[int, set[int]] = {scene: set() for scene in scenes.values()}
-    spent = _compare(db, key, copies, alike)
+    spent = _compare(store, db, key, copies, alike)
     scene_of_part = {part.id: scenes[part.scene] for part in own if part.scene}
     for part, subject in images.subjects_in(db, scene_of_part):
         if view := images.place_of_subject(db, key, subject)[1]:
@@ -74,19 +75,22 @@ def _move_with_views(db: sqlite3.Connection, own: list[Part], key: str) -> dict[
 
 
 def _compare(
-    db: sqlite3.Connection, key: str, moved: list[ViewRow], alike: dict[int, set[int]]
+    store: DeviceStore,
+    db: sqlite3.Connection,
+    key: str,
+    moved: list[ViewRow],
+    alike: dict[int, set[int]],
 ) -> set[int]:
     """Add to `alike` what each scene's first view looks like. Returns repeats of unlearned ones."""
     spent = set()
     for space in {row.space for row in moved}:
         own = [row for row in moved if row.space == space and row.signature]
+        radius = store.view_radius(space)
         if short := views.short_signatures(db, key, space):
-            spent |= {row.id for row in own if repeats(row.signature, short)}
+            spent |= {row.id for row in own if repeats(row.signature, short, radius)}
         firsts = [r for r in own if r.id == r.scene and len(r.signature) > SHORT_SIGNATURE_BYTES]
-        stored = candidates(db, key, space, [row.signature for row in firsts])
-        if stored and (dim := vectors.length_in(db, space)):
-            known = ClassViews(stored, 0, exact=bool(vector_name(space)))
-            for row in firsts:
-                if view := known.view_like(row.signature, dim):
-                    alike[row.id].add(view)
+        known = ClassViews(candidates(db, key, space, [row.signature for row in firsts]), 0, radius)
+        for row in firsts:
+            if view := known.view_like(row.signature):
+                alike[row.id].add(view)
     return spent

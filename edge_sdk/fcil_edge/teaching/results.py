@@ -75,6 +75,21 @@ class SharingSet:
     made_private: int = 0
 
 
+@dataclass(frozen=True)
+class Calibrated:
+    """What a call of `calibrate` found.
+
+    Attributes:
+        images: How many it was given.
+        unknown_before: Those that were `unknown` until now.
+        unknown: Those that are with the new limit.
+    """
+
+    images: int
+    unknown_before: int
+    unknown: int
+
+
 @dataclass
 class Changed:
     """What a call that relabels or unlearns images did.

@@ -53,6 +53,7 @@ class Teacher:
         )
         names = arguments.label_names(labels, images, count)
         extractors = extractor, self._other_extractor(extractor)
+        self._note_scales(*extractors)
         # A list of labels shows that the images come to an end, even if they are a generator.
         has_end = count is not None or (isinstance(labels, Sized) and not isinstance(labels, str))
         return ImageFrames(sources, names, extractors, is_stream=not has_end)
@@ -63,6 +64,7 @@ class Teacher:
         rows = arguments.features(features, extractor.info.dim)
         names = arguments.label_names(labels, rows, len(rows))
         other = None if paired is None else self._other_extractor(extractor)
+        self._note_scales(extractor, other)
         if other is None:
             return FeatureFrames({extractor.info.space: rows}, names)
         others = arguments.features(paired, other.info.dim)
@@ -77,6 +79,10 @@ class Teacher:
         # Another thread may have settled another length since.
         rows = arguments.vectors(rows, vector_space.settle_length(store, rows.shape[1]))
         return FeatureFrames({store.fleet.space or "": rows}, names)
+
+    def _note_scales(self, *extractors: Extractor | None) -> None:
+        for extractor in filter(None, extractors):
+            self._extractors.note_scale(extractor)
 
     def _other_extractor(self, current: Extractor) -> Extractor | None:
         """During an upgrade, the one that is not in use, if the device has it."""
@@ -111,6 +117,9 @@ class Teacher:
         **kwargs: _P.kwargs,
     ) -> _T:
         """Make one of the changes of `class_changes`, all or nothing."""
+        space = self._store.fleet.space
+        if space not in self._store.fleet.scales:  # Views that change class are compared anew.
+            self._note_scales(self._extractors.find(space))
         with self._store.transaction():
             result = change(self._store, *args, **kwargs)
             self._classifier.invalidate_on_commit()

@@ -9,10 +9,10 @@ import numpy as np
 
 from fcil_edge.storage import images, views
 from fcil_edge.storage.images import KnownImage
+from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.views import ViewRow
 from fcil_edge.teaching.frames import Frame
-from fcil_learning.views.assignment import ClassViews, View, hashes_of, repeats
-from fcil_proto.arrays import Floats
+from fcil_learning.views.assignment import ClassViews, View, repeats, signatures_of
 from fcil_proto.vectors import vector_name
 
 SCENE_VIEWS = 256
@@ -52,8 +52,8 @@ def candidates(db: sqlite3.Connection, key: str, space: str, signatures: list[by
 class ViewFinder:
     """For frames that have the same spaces, in the caller's transaction."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+    def __init__(self, store: DeviceStore, db: sqlite3.Connection) -> None:
+        self._store, self._db = store, db
         self._next_view = views.next_id(db)
         self._unsaved: list[ViewRow] = []
         self._signed: set[tuple[int, str]] = set()
@@ -90,29 +90,27 @@ class ViewFinder:
     def _match(self, frames: Sequence[NewFrame], scene: int | None, is_open: bool) -> None:
         """With `scene`, the frames are of its subject, and are compared only with its views."""
         db, key, space = self._db, frames[0].key, frames[0].frame.space
-        rows, is_exact = np.array([new.frame.vector for new in frames]), bool(vector_name(space))
-        if scene is None or is_exact:
-            stored = candidates(db, key, space, _signatures(rows, space) if is_exact else [])
+        signatures, radius = _signatures(frames, space), self._store.view_radius(space)
+        if scene is None or vector_name(space):
+            stored = candidates(db, key, space, signatures)
         else:
             stored = views.of_scene(db, scene, space)
         first_new = self._next_view
-        known = ClassViews(stored, first_new, exact=is_exact)
-        numbers, _, changed = known.assign(rows)
+        known = ClassViews(stored, first_new, radius)
+        numbers = known.assign(signatures)
         self._next_view = known.next_number
         if scene is not None and not is_open:
             numbers = self._within_limit(numbers, scene, first_new)
         scenes = self._scenes_of({number for number in numbers if number < first_new})
-        signatures, short = dict(changed), views.short_signatures(db, key, space)
-        for new, view in zip(frames, numbers, strict=True):
+        short = views.short_signatures(db, key, space)
+        for new, view, signature in zip(frames, numbers, signatures, strict=True):
             new.view, new.begins_view = view, view not in scenes
             new.scene = scenes.setdefault(view, scene or view)
             new.is_counted = new.begins_view and (is_open or scene is None)
             if new.begins_view:
-                signature = signatures.pop(view)
-                if short and repeats(signature, short):
+                if short and repeats(signature, short, radius):
                     self.spent_views.add(view)
                 self._add(new, space, signature)
-        views.set_signatures(db, space, (View(*i) for i in signatures.items() if i[0] < first_new))
 
     def _within_limit(self, numbers: list[int], scene: int, first_new: int) -> list[int]:
         stored = views.ids_in_scene(self._db, scene, SCENE_VIEWS)
@@ -142,15 +140,19 @@ class ViewFinder:
         if not firsts:
             return
         unsigned = sorted(firsts.values(), key=lambda new: new.view)
-        rows = np.array([new.frame.vectors[space] for new in unsigned])
-        known = ClassViews(views.latest(self._db, frames[0].key, space), self._next_view)
-        numbers, begun = known.assign(rows).numbers, dict[int, int]()
-        for new, number, signature in zip(unsigned, numbers, _signatures(rows, space), strict=True):
+        stored, signatures = (
+            views.latest(self._db, frames[0].key, space),
+            _signatures(unsigned, space),
+        )
+        known = ClassViews(stored, self._next_view, self._store.view_radius(space))
+        numbers, begun = known.assign(signatures), dict[int, int]()
+        for new, number, signature in zip(unsigned, numbers, signatures, strict=True):
             self._add(new, space, signature)
             like = number if number < self._next_view else begun.setdefault(number, new.view)
             if like != new.view and new.view == new.scene:
                 self.alike.append((like, new.view))
 
 
-def _signatures(rows: Floats, space: str) -> list[bytes]:
-    return [item.tobytes() for item in hashes_of(rows, exact=bool(vector_name(space)))]
+def _signatures(frames: Sequence[NewFrame], space: str) -> list[bytes]:
+    rows = np.array([new.frame.vectors[space] for new in frames])
+    return signatures_of(rows, exact=bool(vector_name(space)))

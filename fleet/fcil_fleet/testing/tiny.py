@@ -16,6 +16,8 @@ SIZE = 16
 _VARIATION = 42
 """Grey levels by which each block of an image differs from its class's pattern. That keeps two
 images of a class about as alike as two photos of one, and far less alike than two frames."""
+_SCALE = 0.4
+"""It is less than the usual squared distance within a class, so that no two images are one view."""
 
 
 @functools.cache
@@ -35,7 +37,7 @@ def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
         steps.constants,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
-    return package(model, name="tiny", size=SIZE)
+    return package(model, name="tiny", size=SIZE, scale=_SCALE)
 
 
 def tiny_images(label: str, count: int, rng: np.random.Generator) -> list[Pixels]:

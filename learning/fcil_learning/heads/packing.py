@@ -5,11 +5,13 @@ The numbers here were set on validation images by the `steps` section of benchma
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fcil_learning.heads.statistics import Statistics
+from fcil_learning.heads.variation import variation_of
 from fcil_proto import integers, limits
 from fcil_proto.arrays import WHOLE, Array, Bits, Floats
 from fcil_proto.head import Head, class_entry, digest
@@ -62,6 +64,12 @@ class Packer:
         self._transform: Transform = transform
         self._previous = previous
         self._classes = tuple(self._entry(row, prototype_bits) for row in range(len(known.ids)))
+
+    @cached_property
+    def _variation(self) -> float:
+        deviations = np.sqrt(self._known.scatter.diagonal().clip(1e-30))
+        columns = None if self._transform == "sqrt-l2" else deviations.min() / deviations
+        return round(min(variation_of(self._known, columns), limits.MAGNITUDE), 3)
 
     def _entry(self, row: int, bits: Bits) -> ClassEntry:
         known, previous = self._known, self._previous
@@ -145,6 +153,7 @@ class Packer:
                 Array.of(bias),
                 scale,
                 self._spread,
+                variation=self._variation,
             )
         )
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fcil_learning.heads.scaling import Scaling, standardised
-from fcil_learning.predicting.unknown import UNKNOWN_ABOVE, Novelty
+from fcil_learning.predicting.unknown import UNKNOWN_ABOVE, Limits, Spread
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
 from fcil_proto.head import Head, softmax, transform
@@ -59,8 +59,7 @@ class Classifier:
     """[C, D]"""
     views: Floats
     """[C]: the views behind each prototype."""
-    spread: float
-    """A view's usual squared distance from its prototype, or 0 if that is not known."""
+    spread: Spread
     columns: Floats
     """[D]: about 1 / each feature's deviation, up to a common factor."""
     scaling: Scaling | None = None
@@ -70,12 +69,13 @@ class Classifier:
     def empty(cls, transform: Transform) -> "Classifier":
         """With no classes."""
         rows, values = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
-        return cls(transform, [], rows, values, rows, values, 0.0, values)
+        return cls(transform, [], rows, values, rows, values, Spread(), values)
 
     @classmethod
     def of(cls, head: Head) -> "Classifier":
         """The fleet's head as it is."""
-        parts = head.weights, head.bias, head.prototypes, head.views, head.model.spread
+        spread = Spread(head.model.spread, head.model.variation)
+        parts = head.weights, head.bias, head.prototypes, head.views, spread
         return cls(head.transform, head.names, *parts, head.columns, Scaling.of(head))
 
     @property
@@ -97,7 +97,7 @@ class Classifier:
             among = logits[:, allowed]
             order = np.argsort(-among, axis=1, kind="stable")[:, :top]
             scores, rows = np.take_along_axis(softmax(among), order, axis=1), allowed[order]
-            novelties = self._novelty.of(page, logits, rows[:, 0])
+            novelties = self.limits.novelties(page, rows[:, 0])
             for best, odds, novelty in zip(rows.tolist(), scores.tolist(), novelties, strict=True):
                 ranked = [(self.names[row], score) for row, score in zip(best, odds, strict=True)]
                 predictions.append(Prediction(*ranked[0], float(novelty), ranked))
@@ -140,11 +140,16 @@ class Classifier:
         return {name_key(name): row for row, name in enumerate(self.names)}
 
     @cached_property
-    def _novelty(self) -> Novelty:
-        own = np.vecdot(self.prototypes, self.weights - self.weights.mean(axis=0))
-        margins, unit = own + self.bias - self.bias.mean(), self.transform == "sqrt-l2"
-        parts = self.prototypes, self.views, margins, self.spread, self.columns
-        return Novelty(*parts, unit=unit, standardised=self.scaling is not None)
+    def limits(self) -> Limits:
+        """Of what is taken for each class."""
+        columns = None if self.transform == "sqrt-l2" else self.columns
+        return Limits(self.prototypes, self.views, columns, self.spread)
+
+    def distances(self, features: Floats) -> tuple[Floats, Floats]:
+        """Each feature's squared distance from the class that it is taken for; and the limits."""
+        transformed = self._transformed(features)
+        rows = self.logits(transformed).argmax(axis=1)
+        return self.limits.distances(transformed, rows), self.limits.limits[rows]
 
     def _chosen(self, classes: Iterable[str]) -> Ints:
         names = [clean_name(name) for name in ([classes] if isinstance(classes, str) else classes)]

@@ -1,120 +1,164 @@
-"""The least change to a head that makes it name some examples as they were taught.
+"""The one fit that makes a device's own head: a discriminant, with another head as its prior.
 
-Prototypes cannot tell a fixed camera's classes apart, which are nearly one picture, and hardly
-move for one image that was taught because the head got it wrong. This is a support vector machine
-with a squared hinge, pulled towards the head.
+That head is taken for the discriminant of its prototypes under a simple covariance. The device's
+views move those prototypes or add new ones, and their scatter is added to the covariance. So the
+head learns to ignore whatever varies here within a class, such as the light or the camera. With
+nothing to add, solving again gives the same head.
+
+The numbers here were set on validation images, by benchmarks/teaching.py and real.py.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from fcil_learning.predicting.adaptation import Metric
+from fcil_learning.heads.linalg import Symmetric
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.taught import Taught, even_share
-from fcil_proto.arrays import Floats, Ints
-from fcil_proto.names import name_key
+from fcil_learning.predicting.taught import Total, add_totals
+from fcil_proto.arrays import Floats
 
-# These were set on validation splits, for `fixed_camera` in benchmarks/teaching.py.
-_MARGIN = 3.0
-"""An example's logit for its own class should lead every other by this much."""
-_USUAL_LEAD_SHARE = 0.5
-"""A repeated frame's should also lead by this share of what such frames usually do."""
-_GROUP_MARGINS = 2.0
-"""Beside such frames, a group's mean should lead by this many margins, so that its frames do."""
-_RIDGE = 0.005
-"""The pull towards the head, as a share of a view's squared distance from its prototype."""
-_STEPS = 8
-
-
-@dataclass(frozen=True)
-class _Latest:
-    """The latest transformed features [N, D] of each class, by `name_key`: `room` in all."""
-
-    room: int
-    by_class: dict[str, Floats] = field(default_factory=dict)
-
-    def plus(self, key: str, features: Floats) -> "_Latest":
-        if not len(features):
-            return self
-        by_class = dict(self.by_class)
-        by_class[key] = np.vstack([by_class.pop(key, features[:0]), features], dtype=np.float32)
-        latest = list(by_class.items())[-self.room :]
-        most = even_share([len(rows) for _, rows in latest], self.room)
-        kept = {key: rows[-most:].copy() if len(rows) > most else rows for key, rows in latest}
-        return _Latest(self.room, kept)
+_PRIOR_ROWS = 0.6
+"""The prior's covariance counts for this many of the device's rows, for each feature."""
+_BETWEEN_WEIGHT = 3.0
+"""Views vary most along the ways in which classes differ. This weighs those in the covariance."""
+_SITE_WEIGHT = 6.0
+"""How far a class lies from its prototype here counts for this much more than other scatter."""
+_MIX_RIDGE = 0.12
+"""Of a view's spread, in writing a new prototype as a mix of the known ones."""
+_HALF_BELIEVED_FRAMES = 8.0
+"""What that mix leaves over is half believed with this many frames: the rest may be noise."""
+_NOISE_SHARE = 0.68
+"""A prototype scores its own noise. A new class's bias makes up for this share of that."""
+_MOST_ANCHORS = 256
+"""Only so many of the prior's classes shape the covariance, which bounds the cost."""
 
 
-@dataclass(frozen=True)
-class Examples:
-    """A bounded choice of what was taught. Its size sets the cost of a fit, a few milliseconds."""
+class Prior:
+    """A head of at least two classes, centred, and with each feature scaled by its column."""
 
-    repeated: _Latest = _Latest(96)
-    """Frames of views that have several."""
-    others: _Latest = _Latest(32)
-    settled: _Latest = _Latest(32)
-    """Rows that the fleet's head has and names rightly. They only keep a fit from spoiling that."""
+    def __init__(self, head: Classifier) -> None:
+        self._head, self._anchors = head, slice(None, None, _stride(len(head.names)))
+        self._centre = head.prototypes.mean(axis=0)
+        self._means = self._scaled(head.prototypes)
+        self._weights = (head.weights - head.weights.mean(axis=0)) / head.columns
+        scores = np.vecdot(self._weights, self._means)
+        self._levels = head.bias + head.weights @ self._centre + scores / 2
+        """Each class's bias, beyond what puts a boundary halfway between two prototypes."""
+        between = float(np.vecdot(self._means, self._means).mean())
+        self._spread = head.spread.usual / float(np.mean(head.columns**-2)) or between or 1.0
+        # At the head's temperature, the covariance is `_variance` on each feature, plus the
+        # scatter of the prototypes times `_between`.
+        score = max(float(scores.mean()), 1e-12)
+        squares = float(np.vecdot(self._weights, self._weights).mean())
+        self._variance = score / squares if squares else self._spread
+        self._between = _BETWEEN_WEIGHT / score
 
-    def __bool__(self) -> bool:
-        return bool(self.repeated.by_class or self.others.by_class)
+    def _scaled(self, features: Floats) -> Floats:
+        return (features - self._centre) * self._head.columns
 
-    def plus_new(self, page: Taught) -> "Examples":
-        """With rows that the fleet's head lacks."""
-        key, is_repeated = name_key(page.name), page.views < 1
-        repeated = self.repeated.plus(key, page.means[is_repeated])
-        return Examples(repeated, self.others.plus(key, page.means[~is_repeated]), self.settled)
+    def fitted(
+        self, lacked: Mapping[str, Total], known: Mapping[str, Total], rows: Mapping[str, Floats]
+    ) -> Classifier:
+        """With the views that the head `lacked`, and those here that it had, by `name_key`.
 
-    def plus_known(self, page: Taught, fleet: Classifier) -> "Examples":
-        """With rows that `fleet` was built from."""
-        key = name_key(page.name)
-        is_right = fleet.logits(page.means).argmax(axis=1) == fleet.rows[key]
-        others = self.others.plus(key, page.means[~is_right])
-        return Examples(self.repeated, others, self.settled.plus(key, page.means[is_right]))
+        `rows` are some transformed features [N, D] of each class, which show how its frames vary.
+        """
+        head, old = self._head, len(self._head.names)
+        classes = map(Total, head.names, head.prototypes, head.views.tolist(), head.views.tolist())
+        totals = list(add_totals(add_totals({}, classes), lacked.values()).values())
+        prototypes = np.array([total.mean for total in totals], np.float32)
+        means = self._scaled(prototypes)
+
+        # A new class starts as a mix of the known ones. Later frames of a recording are like its
+        # mean, so each frame makes what is left over more believable.
+        mix = self._mix(means[old:])
+        start = np.vstack([self._weights, mix @ self._weights[self._anchors]])
+        start_means = np.vstack([self._means, mix @ self._means[self._anchors]])
+        frames = np.array([total.frames for total in totals[old:]], np.float32)[:, None]
+        beliefs = frames / (frames + _HALF_BELIEVED_FRAMES)
+        moves = means - start_means
+        moves[old:] *= beliefs
+
+        offsets, odds = self._site_offsets(lacked, known)
+        scatter = np.vstack([offsets, *map(self._residuals, rows.values())], dtype=np.float32)
+        growth = sum(len(own) - 1 for own in rows.values()) / (_PRIOR_ROWS * head.dim)
+        weights = start + self._change(start, moves + growth * (start_means + moves), scatter)
+        bias = self._levels - np.vecdot(weights[:old], means[:old]) / 2
+        bias = np.concatenate([bias + odds, self._new_bias(weights, means, bias, beliefs / frames)])
+        weights *= head.columns
+        return replace(
+            head,
+            names=[total.name for total in totals],
+            weights=weights,
+            bias=(bias - weights @ self._centre).astype(np.float32),
+            prototypes=prototypes,
+            views=np.array([max(total.views, 1) for total in totals], np.float32),
+        )
+
+    def _change(self, weights: Floats, moves: Floats, scatter: Floats) -> Floats:
+        """To a discriminant's `weights` [C, D], if its means move and it gets `scatter` [K, D]."""
+        unit = self._variance / self._spread / _PRIOR_ROWS
+        covariance = Symmetric.of_rows(self._means[self._anchors]).times(self._between)
+        divide = covariance.plus(scatter, unit).divider(np.full_like(moves[0], self._variance))
+        return divide(moves - unit * (weights @ scatter.T) @ scatter)
+
+    def _mix(self, means: Floats) -> Floats:
+        """[N, anchors]: each of `means` [N, D] as a sum of the known prototypes."""
+        anchors = self._means[self._anchors]
+        if not len(means):
+            return np.zeros((0, len(anchors)), np.float32)
+        gram = (anchors @ anchors.T).astype(np.float64)
+        gram[np.diag_indices_from(gram)] += _MIX_RIDGE * self._spread + 1e-6 * gram.max()
+        return np.linalg.solve(gram, anchors @ means.T).T.astype(np.float32)
+
+    def _residuals(self, rows: Floats) -> Floats:
+        """All of one length, so that a still scene's faint changes of light count in full."""
+        residuals = (rows - rows.mean(axis=0)) * self._head.columns
+        lengths = np.maximum(np.vecdot(residuals, residuals), 1e-12 * self._spread)
+        scaled: Floats = residuals * np.sqrt(self._spread / lengths)[:, None]
+        return scaled
+
+    def _site_offsets(
+        self, lacked: Mapping[str, Total], known: Mapping[str, Total]
+    ) -> tuple[Floats, Floats]:
+        """Where classes lie here beside their prototypes, as rows of scatter; and log odds [C].
+
+        A class that looks different here may look like another, and then what was taught wins.
+        """
+        head, offsets = self._head, [self._means[:0]]
+        odds = np.zeros(len(head.names), np.float32)
+        for totals in lacked, known:
+            shared = [(head.rows[key], total) for key, total in totals.items() if key in head.rows]
+            for row, total in shared[:: _stride(len(shared))]:
+                offset, views = self._scaled(total.mean) - self._means[row], head.views[row]
+                beyond_chance = max(total.views - self._spread / max(offset @ offset, 1e-30), 0)
+                if telling := total.views if totals is lacked else beyond_chance:
+                    weight = _SITE_WEIGHT * telling * views / (total.views + views)
+                    offsets.append(offset[None] * np.sqrt(weight))
+                if totals is lacked:
+                    odds[row] = np.log1p(_SITE_WEIGHT * beyond_chance / views)
+        return np.vstack(offsets), odds
+
+    def _new_bias(self, weights: Floats, means: Floats, bias: Floats, noises: Floats) -> Floats:
+        """For the last N of `weights` and `means`: the boundary to the nearest classes is halfway.
+
+        `noises` [N, 1] are the shares of a view's noise that the new rows have.
+        """
+        old, anchors = len(bias), self._anchors
+        rivals, rows = means[:old][anchors], weights[:old][anchors]
+        new, new_rows, rivals_noises = means[old:], weights[old:], 1 / self._head.views[anchors]
+        apart = np.vecdot(new, new)[:, None] + np.vecdot(rivals, rivals) - 2 * new @ rivals.T
+        apart = apart.clip(1e-6 * self._spread)
+        halfway = np.vecdot(rows, rivals) + new @ rows.T - new_rows @ rivals.T
+        halfway = bias[anchors] + (halfway - np.vecdot(new_rows, new)[:, None]) / 2
+        # Two prototypes cannot have more noise than lies between them.
+        noise = _NOISE_SHARE * np.minimum(self._spread, apart / (noises + rivals_noises))
+        wanted = halfway + noise * (noises - rivals_noises) / self._variance / 2
+        nearness = np.square(apart.min(axis=1, keepdims=True) / apart)
+        new_bias: Floats = np.vecdot(wanted, nearness) / nearness.sum(axis=1)
+        return new_bias
 
 
-def fitted(head: Classifier, metric: Metric, examples: Examples) -> Classifier:
-    """Every example's class must be in `head`."""
-    if not examples or len(head.names) < 2:
-        return head
-    kinds = examples.repeated, examples.others, examples.settled
-    classes = [item for kind in kinds for item in kind.by_class.items()]
-    features = np.vstack([rows for _, rows in classes])
-    labels = np.concatenate([np.full(len(rows), head.rows[key]) for key, rows in classes])
-    start, margins = head.logits(features), np.full(len(labels), _MARGIN, np.float32)
-    if frames := sum(map(len, examples.repeated.by_class.values())):
-        # A head made from a few scenes is very sure of itself, and any margin is small to it.
-        usual = float(np.abs(_leads(start, labels)[:frames]).mean())
-        margins[:frames] = max(_MARGIN, _USUAL_LEAD_SHARE * usual)
-        settled = sum(map(len, examples.settled.by_class.values()))
-        margins[len(margins) - settled :] = _GROUP_MARGINS * margins[0]
-    wanted = _with_margins(start, labels, margins)
-    if np.array_equal(wanted, start):
-        return head
-    offsets = features - metric.centre
-    directions = metric.directions(offsets)
-    kernel = directions @ offsets.T
-    kernel[np.diag_indices_from(kernel)] += _RIDGE
-    inverse = np.linalg.inv(kernel)
-    for _ in range(_STEPS):
-        shares = inverse @ (wanted - start)
-        wanted = _with_margins(wanted - _RIDGE * shares, labels, margins)
-    change = shares.T @ directions
-    return replace(head, weights=head.weights + change, bias=head.bias - change @ metric.centre)
-
-
-def _leads(logits: Floats, labels: Ints) -> Floats:
-    """[N]: how far each label's logit is above the best of the others."""
-    own, rivals = (np.arange(len(labels)), labels), logits.copy()
-    rivals[own] = -np.inf
-    leads: Floats = logits[own] - rivals.max(axis=1)
-    return leads
-
-
-def _with_margins(logits: Floats, labels: Ints, margins: Floats) -> Floats:
-    """Logits [N, C] near to these, in which each label leads by at least its margin."""
-    own = np.arange(len(labels)), labels
-    lacking = np.maximum(margins - _leads(logits, labels), 0)
-    raised = logits[own] + lacking / 2
-    wanted = np.minimum(logits, np.where(lacking > 0, raised - margins, np.inf)[:, None])
-    wanted[own] = raised
-    return wanted
+def _stride(classes: int) -> int:
+    return max(1, -(-classes // _MOST_ANCHORS))

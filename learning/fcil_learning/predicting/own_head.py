@@ -1,6 +1,7 @@
-"""A device's own head: the fleet's, if there is one, with all that was taught on the device.
+"""A device's own head: a prior, fitted to what was taught on the device.
 
-How a device uses it:
+The prior is the fleet's head. If the device has more views than that head, it makes the prior
+itself, with the aggregator's `prototypes` method.
 
 - `OwnHead.solve` reads everything that the device keeps, and can take seconds for a large store.
   Call it lazily, at the first prediction after a start, a new fleet head, a correction, a rename or
@@ -10,154 +11,133 @@ How a device uses it:
 - Predict with `classifier`, which is built at first use.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-import numpy as np
 
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.methods.base import Job
 from fcil_learning.methods.prototypes import HeadTraining
-from fcil_learning.predicting.adaptation import Metric, with_views
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.fitting import Examples, fitted
-from fcil_learning.predicting.site import at_site
-from fcil_learning.predicting.taught import RunningStatistics, Taught, Total, add_totals
+from fcil_learning.predicting.fitting import Prior
+from fcil_learning.predicting.taught import LatestRows, RunningStatistics, Taught, Total, add_totals
 from fcil_proto.head import Head
 from fcil_proto.messages import Transform
 from fcil_proto.names import name_key
 
-__all__ = ["PAGE_ROWS", "OwnHead", "Taught"]
-
-PAGE_ROWS = 256
-"""A `Taught` should have at most about this many rows, which bounds the memory of a solution."""
 _GROWTH = 0.25
 """A head is solved again once the rows that were taught have grown by this share."""
-_OWN_VIEW_WORTH = 3.0
-"""A view on the device tells this many times as much about the covariance as one of the fleet's,
-which came in a group. Checked by `offline` in benchmarks/teaching.py."""
-_LEAST_OWN_SHARE = 0.1
-"""If the device has less than this share of what is known, it only adapts the fleet's head."""
-_USUAL_SPREAD = 0.2
-"""The squared distance of a photo's unit-length feature from its prototype, for want of better."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Solution:
-    head: Classifier
-    rows: int
-    """How many rows it was solved from."""
-    scaling: Scaling | None
+@dataclass(frozen=True)
+class _OwnViews:
+    """What was taught here, by `name_key`."""
 
-    @cached_property
-    def metric(self) -> Metric:
-        return Metric(self.head)
+    lacked: dict[str, Total] = field(default_factory=dict)
+    """The views that the prior lacks."""
+    known: dict[str, Total] = field(default_factory=dict)
+    rows: LatestRows = field(default_factory=LatestRows)
+    """Some of the frames that the prior lacks."""
+
+    def plus(self, pages: Iterable[Taught], head: Classifier) -> "_OwnViews":
+        lacked, known, rows = dict(self.lacked), dict(self.known), self.rows
+        for page in pages:
+            if page.in_head and name_key(page.name) in head.rows:
+                add_totals(known, [page.total()])
+            else:
+                add_totals(lacked, [page.total()])
+                rows = rows.plus(name_key(page.name), page.means)
+        return _OwnViews(lacked, known, rows)
+
+    def totals(self) -> dict[str, Total]:
+        return add_totals(dict(self.known), self.lacked.values())
 
 
 @dataclass(frozen=True, eq=False)
 class OwnHead:
     """Never changes. Make one with `solve`."""
 
-    _solution: _Solution
-    _examples: Examples
-    _added: dict[str, Total] = field(default_factory=dict)
-    _added_rows: int = 0
+    _head: Classifier
+    _prior: Prior | None
+    """None for a head of one class or none, which says nothing of how classes differ."""
+    _own: _OwnViews
+    _scaling: Scaling | None
+    _frames_left: float
+    """How many more may come through `plus`."""
 
     @classmethod
     def solve(
         cls,
         transform: Transform,
         fleet: Head | None,
-        taught: Iterable[Taught],
+        taught: Callable[[], Iterable[Taught]],
         scaling: Scaling | None = None,
     ) -> "OwnHead":
         """From the fleet's head for this space, or None, and all that was taught in this space.
 
-        `taught` is read once, so it can be a generator over the store. For plain vectors, `scaling`
+        `taught` is called once or twice, and can read from the store. For plain vectors, `scaling`
         is the fleet's head's, if there is one.
         """
         head = Classifier.of(fleet) if fleet and fleet.names else Classifier.empty(transform)
-        examples, lacked, everything, rows = Examples(), RunningStatistics(), dict[str, Total](), 0
-        for page in _pages(taught, scaling):
-            add_totals(everything, [Total.of(page.name, *page.by_view())])
-            rows += len(page.means)
-            if page.in_head and name_key(page.name) in head.rows:
-                examples = examples.plus_known(page, head)
-            else:
-                lacked.add(page)
-                examples = examples.plus_new(page)
-        head = at_site(head, everything)
-        return cls(_Solution(_with_lacked(head, lacked), rows, scaling), examples)
+        own = _OwnViews()
+        if len(head.names) > 1:
+            own = own.plus(_pages(taught(), scaling), head)
+        lacked_views = sum(total.views for total in own.lacked.values())
+        if len(head.names) < 2 or lacked_views > head.views.sum():
+            head, own = _solved_here(head, _pages(taught(), scaling))
+        frames = sum(total.frames for total in own.totals().values())
+        return cls(
+            head, Prior(head) if len(head.names) > 1 else None, own, scaling, _GROWTH * frames
+        )
 
     def plus(self, taught: Iterable[Taught]) -> "OwnHead":
-        """With newly learned frames, a row each, with `views` 1 if it began a view and else 0."""
-        examples, added, rows = self._examples, dict(self._added), self._added_rows
-        for page in _pages(taught, self._solution.scaling):
-            add_totals(added, [Total.of(page.name, *page.by_view())])
-            examples = examples.plus_new(page)
-            rows += len(page.means)
-        return OwnHead(self._solution, examples, added, rows)
+        """With newly learned frames."""
+        pages = list(_pages(taught, self._scaling))
+        left = self._frames_left - sum(len(page.means) for page in pages)
+        return replace(self, _own=self._own.plus(pages, self._head), _frames_left=left)
 
     @property
     def needs_solving(self) -> bool:
-        """Whether so much has come through `plus` that `solve` would do clearly better."""
-        head = self._solution.head
-        has_second_class = len(head.names) < 2 and bool(self._added.keys() - head.rows.keys())
-        return has_second_class or self._added_rows > _GROWTH * self._solution.rows
+        """Whether `solve` must take in what has come through `plus`, or would do clearly better."""
+        is_short = self._prior is None and self._own.lacked.keys() - self._head.rows.keys()
+        return bool(is_short) or self._frames_left < 0
 
     @cached_property
     def classifier(self) -> Classifier:
         """It has no `names` if there is neither a fleet's class nor a taught one."""
-        head, scaling = self._fitted(), self._solution.scaling
-        return replace(head, scaling=scaling) if scaling else head
-
-    def _fitted(self) -> Classifier:
-        solution = self._solution
-        if not self._added and not self._examples:
-            return solution.head
-        if solution.head.names:
-            head = with_views(solution.head, solution.metric, self._added)
-            return fitted(head, solution.metric, self._examples)
-        head = _solved(solution.head, RunningStatistics(), self._added)
-        return fitted(head, Metric(head), self._examples)
+        head, own = self._head, self._own
+        if self._prior and (own.lacked or own.known):
+            head = self._prior.fitted(own.lacked, own.known, own.rows.by_class)
+        views, frames = (
+            {head.rows[key]: item for key, item in by_key.items() if key in head.rows}
+            for by_key in (own.totals(), own.rows.by_class)
+        )
+        spread = replace(head.spread, site_views=views, site_frames=frames)
+        return replace(head, spread=spread, scaling=self._scaling)
 
 
-def _pages(taught: Iterable[Taught], scaling: Scaling | None) -> Iterable[Taught]:
+def _pages(taught: Iterable[Taught], scaling: Scaling | None) -> Iterator[Taught]:
     pages = (page for page in taught if len(page.means))
     return (replace(page, means=standardised(page.means, scaling)) for page in pages)
 
 
-def _with_lacked(head: Classifier, lacked: RunningStatistics) -> Classifier:
-    """A mix of the head adapted to the views that it lacks, and one solved from their scatter."""
-    if not lacked.totals:
-        return head
-    if not head.names:
-        return _solved(head, lacked, lacked.totals)
-    own = _OWN_VIEW_WORTH * sum(max(views - 1, 0) for views in lacked.counted_views())
-    share = own / (own + float(head.views.sum()))
-    can_adapt = len(head.names) > 1  # A head of one class says nothing of how classes differ.
-    if can_adapt and share < _LEAST_OWN_SHARE:
-        return with_views(head, Metric(head), lacked.totals)
-    solved = _solved(head, lacked, lacked.totals)
-    adapted = with_views(head, Metric(head), lacked.totals) if can_adapt else solved
-    return replace(
-        solved,
-        weights=solved.weights * share + adapted.weights * (1 - share),
-        bias=solved.bias * share + adapted.bias * (1 - share),
-        columns=solved.columns * share + head.columns * (1 - share),
-    )
-
-
-def _solved(head: Classifier, lacked: RunningStatistics, totals: dict[str, Total]) -> Classifier:
-    """The `prototypes` method's head, over the classes of `head` and then the new ones."""
-    classes = add_totals({}, map(Total, head.names, head.prototypes, head.views.tolist()))
-    known = lacked.statistics(add_totals(classes, totals.values()))
-    training = HeadTraining(Job(known, "", head.transform), prototype_bits=32, exact=True)
-    views = np.maximum([total.views for total in classes.values()], 1, dtype=np.float32)
-    solved = replace(Classifier.of(training.without_rounds()), views=views)
-    if head.transform == "none":
-        return solved
-    # One view of each class shows no spread, and then every other image would be unknown.
-    seen = float((1 - np.vecdot(known.means, known.means)) @ views)
-    return replace(solved, spread=(seen + _USUAL_SPREAD) / (float((views - 1).sum()) + 1))
+def _solved_here(head: Classifier, pages: Iterable[Taught]) -> tuple[Classifier, _OwnViews]:
+    """A head of `head`'s classes and the new ones, which lacks only how a view's frames vary."""
+    lacked, known, repeats = RunningStatistics(), dict[str, Total](), LatestRows()
+    for page in pages:
+        add_totals(known, [page.total()])
+        if not (page.in_head and name_key(page.name) in head.rows):
+            lacked.add(page)
+            repeats = repeats.plus(name_key(page.name), page.means[page.views < 1])
+    if lacked.totals:
+        views = head.views.tolist()
+        classes = add_totals({}, map(Total, head.names, head.prototypes, views, views))
+        job = Job(
+            lacked.statistics(add_totals(classes, lacked.totals.values())), "", head.transform
+        )
+        del lacked
+        solved = Classifier.of(HeadTraining(job, prototype_bits=32, exact=True).without_rounds())
+        # The fleet's groups may show the spread better than a few views here.
+        has_more_views = job.statistics.views.sum() > 2 * head.views.sum()
+        head = solved if has_more_views else replace(solved, spread=head.spread)
+    return head, _OwnViews(known=known, rows=repeats)

@@ -1,8 +1,7 @@
 """What was taught on a device, summed up in one pass and in bounded memory."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,24 @@ from fcil_learning.heads.statistics import GroupSample, Statistics
 from fcil_proto.arrays import Floats
 from fcil_proto.names import name_key
 
+PAGE_ROWS = 256
+"""A `Taught` has at most about this many rows, and a fit reads so many. That bounds memory."""
 _SAMPLE_VIEWS = 768
 """About this many views, shared evenly among the classes, become pseudo features."""
-_ONE_SCENE_SPREAD = 0.075
-"""Frames whose variance is less than this share of their mean's squared length show one scene, and
-stand in for views in its statistics. A fixed camera under changing light gives up to 0.06, and two
-objects about 0.12."""
-_UNCOUNTED_VIEWS = 1e-3
-"""What frames weigh whose view is counted elsewhere: enough to place a class that has no other."""
+
+
+class Total(NamedTuple):
+    """The mean [D] of some views of a class. It may have only frames of views counted elsewhere."""
+
+    name: str
+    mean: Floats
+    views: float
+    frames: float
+
+    def plus(self, other: "Total") -> "Total":
+        views, frames = self.views + other.views, self.frames + other.frames
+        share = other.views / views if other.views else other.frames / frames * (views <= 1)
+        return Total(self.name, self.mean + (other.mean - self.mean) * share, views, frames)
 
 
 @dataclass(frozen=True)
@@ -48,11 +57,13 @@ class Taught:
     in_head: bool = False
     """Whether the fleet's head was built with these rows."""
 
+    def total(self) -> Total:
+        weights = self.views if self.views.any() else self.frames
+        mean = (weights / weights.sum()).astype(np.float32) @ self.means
+        return Total(self.name, mean, float(self.views.sum()), float(self.frames.sum()))
+
     def by_view(self) -> tuple[Floats, Floats]:
         """The means [V, D] and views [V], with the sums of each view put together."""
-        if not self.views.any():
-            mean = self.frames @ self.means / self.frames.sum()
-            return mean[None].astype(np.float32), np.array([_UNCOUNTED_VIEWS], np.float32)
         means, views = (
             part[self.views > 0].astype(np.float32, copy=False) for part in (self.means, self.views)
         )
@@ -64,28 +75,30 @@ class Taught:
         return np.add.reduceat(means * views[:, None], starts) / sizes[:, None], sizes
 
 
-class Total(NamedTuple):
-    """The mean [D] of some views of a class."""
-
-    name: str
-    mean: Floats
-    views: float
-
-    @classmethod
-    def of(cls, name: str, means: Floats, views: Floats) -> "Total":
-        return cls(name, (views / views.sum()) @ means, float(views.sum()))
-
-    def plus(self, other: "Total") -> "Total":
-        views = self.views + other.views
-        return Total(self.name, self.mean + (other.mean - self.mean) * (other.views / views), views)
-
-
 def add_totals(totals: dict[str, Total], more: Iterable[Total]) -> dict[str, Total]:
     """Add to `totals`, which are by `name_key`, and return them."""
     for total in more:
         key = name_key(total.name)
         totals[key] = totals[key].plus(total) if key in totals else total
     return totals
+
+
+@dataclass(frozen=True)
+class LatestRows:
+    """The latest transformed features [N, D] of each class, by `name_key`: `PAGE_ROWS` in all."""
+
+    by_class: dict[str, Floats] = field(default_factory=dict)
+
+    def plus(self, key: str, features: Floats) -> "LatestRows":
+        if not len(features):
+            return self
+        by_class = dict(self.by_class)
+        by_class[key] = np.vstack([by_class.pop(key, features[:0]), features], dtype=np.float32)
+        latest = list(by_class.items())[-PAGE_ROWS // 2 :]  # It takes two rows to show a scatter.
+        most = even_share([len(rows) for _, rows in latest], PAGE_ROWS)
+        return LatestRows(
+            {k: rows[-most:].copy() if len(rows) > most else rows for k, rows in latest}
+        )
 
 
 class RunningStatistics:
@@ -100,29 +113,21 @@ class RunningStatistics:
         self._samples: dict[str, tuple[Floats, Floats]] = {}
         self._residuals: list[Floats] = []
         self._dense: Floats | None = None
-        self._groups = 0
-        self._frames_as_views: defaultdict[str, float] = defaultdict(float)
+        self._degrees = 0
 
     def add(self, taught: Taught) -> None:
         means, views = taught.by_view()
-        key, page = name_key(taught.name), Total.of(taught.name, means, views)
-        has_repeats = len(taught.means) > len(means) and taught.views.max() <= 1
-        if has_repeats and _is_one_scene(taught.means):
-            self._groups += len(taught.means)
-            self._frames_as_views[key] += len(taught.means) - page.views
-            self._add_residuals(taught.means - page.mean)
-        else:
-            self._groups += len(views)
+        key, page = name_key(taught.name), taught.total()
+        if len(views):
             self._add_residuals((means - page.mean) * np.sqrt(views[:, None]))
             self._add_sample(key, means, views)
-        if earlier := self.totals.get(key):  # Pages also scatter about each other.
+            self._degrees += len(views) - 1
+        earlier = self.totals.get(key)
+        if earlier and earlier.views and page.views:  # Pages also scatter about each other.
             weight = earlier.views * page.views / (earlier.views + page.views)
             self._add_residuals((page.mean - earlier.mean)[None] * weight**0.5)
+            self._degrees += 1
         add_totals(self.totals, [page])
-
-    def counted_views(self) -> list[float]:
-        """Of each class, with the frames that stand in for views."""
-        return [total.views + self._frames_as_views[key] for key, total in self.totals.items()]
 
     def statistics(self, classes: dict[str, Total]) -> Statistics:
         """With the prototypes of `classes`, which may know more views and more classes."""
@@ -138,7 +143,7 @@ class RunningStatistics:
             np.concatenate([means[:0, 0], *sizes]),
             np.repeat(np.array([row for row, _ in sampled], int), [len(own) for own in sizes]),
         )
-        views = [total.views + self._frames_as_views[key] for key, total in classes.items()]
+        views = [total.views for total in classes.values()]
         scatter = Symmetric.of_rows(np.vstack([means[:0], *self._residuals]))
         return Statistics(
             list(range(len(classes))),
@@ -147,7 +152,7 @@ class RunningStatistics:
             np.maximum(views, 1, dtype=np.float32),
             np.zeros(len(classes), np.float32),
             replace(scatter, dense=self._dense),
-            self._groups - len(self.totals),
+            self._degrees,
             sample,
         )
 
@@ -168,11 +173,6 @@ class RunningStatistics:
         for other, (own_means, own_views) in self._samples.items():
             if len(own_views) > most:
                 self._samples[other] = own_means[:most].copy(), own_views[:most]
-
-
-def _is_one_scene(frames: Floats) -> bool:
-    mean = frames.mean(axis=0)
-    return bool(frames.var(axis=0).sum() < _ONE_SCENE_SPREAD * (mean @ mean))
 
 
 def even_share(counts: list[int], room: int) -> int:

@@ -1,79 +1,141 @@
-"""How unlike its class a feature is, so that an image of no known class can be told.
+"""Telling an image of no known class, by its squared distance from the winning prototype.
 
-There are two signs. The distance from the class's prototype, over what is usual, hardly depends on
-the fleet's size and tells unrelated images well. A short margin over the other classes helps with
-similar images, and says more the more classes there are.
+A class's limit is its spread, raised by how much that distance varies among the fleet's groups.
+A class of one recording has no spread to go by, so its limit is a share of the way to the next.
+A site whose images lie further off has one limit of its own, from those images.
 """
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
 
 import numpy as np
 
+from fcil_learning.heads.variation import USUAL_VARIATION
+from fcil_learning.predicting.taught import Total
 from fcil_proto.arrays import Floats, Ints
+from fcil_proto.errors import InputError
 
-UNKNOWN_ABOVE = 1.5
-
-# These were set on validation splits, for `unknowns` in benchmarks/teaching.py, so that
-# about 5% of known images are unknown with 1 to 100 classes of 5 to 270 views.
-_DISTANCE_LIMIT = 0.25
-"""Of the logarithm of the squared distance over the usual one."""
-_MARGIN_LIMIT = 0.3
-"""Of the share by which a margin is short of its prototype's, when added to the distance's sign."""
-_LONE_MARGIN_LIMIT = 0.55
-"""The same, for a head that has no spread."""
-_MARGIN_WEIGHT, _HALF_WEIGHT_CLASSES = 0.5, 12
-"""What the margin counts for among very many classes, and among how many it counts half that."""
-_FEW_VIEWS_ALLOWANCE = 1.2
-"""The spread of few views is itself unsure: the limit rises by this / (all views + 10)."""
-_DEVIATION = 0.18
-"""Of the two signs together, among known images."""
-_HALF_TRUSTED_VIEWS = 60
-"""With this many views in all, the head's measure of each feature's deviation counts half."""
-_LOOSE_CLASS = 0.25
-"""A class is judged by its own spread as far as that exceeds the head's by more than this share."""
+UNKNOWN_ABOVE = 1.75
+"""In standard deviations. About 5% of known images are further: `unknown` in benchmarks/real.py."""
+_FEW_VIEWS = 3
+_SHARE_OF_THE_WAY = 0.5
+"""Of the squared distance to the nearest other class. Set by `people` in benchmarks/real.py."""
+_LEAST_SITE_VIEWS = 10
 
 
-class Novelty:
-    """Above `UNKNOWN_ABOVE`, an image is probably of no class of the head.
+@dataclass(frozen=True)
+class Spread:
+    """How views lie about their prototypes."""
 
-    Args:
-        prototypes: [C, D], of `views` [C] views each.
-        margins: [C]: how far each prototype scores its own class above the mean of all.
-        spread: A view's usual squared distance from its prototype, or 0 if that is not known.
-        columns: [D]: about 1 / each feature's deviation.
-        unit: Whether features have unit length.
-        standardised: Whether they are plain vectors, which may have very few columns.
+    usual: float = 0.0
+    """A view's usual squared distance from its prototype, or 0 if that is not known."""
+    variation: float = 0.0
+    """That distance's standard deviation, as a share of it, or 0 if that is not known."""
+    scale: float = math.inf
+    """The extractor's: the usual squared distance between two unrelated images."""
+    site_views: Mapping[int, Total] = field(default_factory=dict)
+    """What this device was taught, by the class's row."""
+    site_frames: Mapping[int, Floats] = field(default_factory=dict)
+    """Some of those frames [N, D], if they are still kept."""
+    calibration: float | None = None
+    """From `Limits.calibration_for`: one limit for all classes, as a multiple of a typical one."""
+
+
+class Limits:
+    """For prototypes [C, D] of `views` [C] each.
+
+    Features have unit length if `columns` is None. Otherwise each is multiplied by its column,
+    about 1 / its deviation.
     """
 
     def __init__(
-        self,
-        prototypes: Floats,
-        views: Floats,
-        margins: Floats,
-        spread: float,
-        columns: Floats,
-        *,
-        unit: bool,
-        standardised: bool = False,
+        self, prototypes: Floats, views: Floats, columns: Floats | None, spread: Spread
     ) -> None:
-        classes, total = len(views), float(views.sum())
-        self._prototypes, self._margins = prototypes, np.maximum(margins, 1e-6)
-        self._margin_weight = _MARGIN_WEIGHT * (classes - 1) / (classes + _HALF_WEIGHT_CLASSES)
-        self._limit = _DISTANCE_LIMIT + _FEW_VIEWS_ALLOWANCE / (total + 10)
-        if standardised:  # By chance alone, the logarithm of a squared distance varies this much.
-            self._limit += (2 / len(columns)) ** 0.5
-        variances = columns ** (-2 * total / (total + _HALF_TRUSTED_VIEWS))
-        self._scales = variances.mean() / variances
-        # A mean of unit vectors falls short of unit length by their spread.
-        own = 1 - np.vecdot(prototypes, prototypes) - _LOOSE_CLASS * spread if unit else 0
-        self._usual = np.maximum(spread, own) * (1 + 1 / views) if spread else None
+        self._prototypes, self._views, self._spread = prototypes, views, spread
+        self._is_unit = columns is None
+        self._variation = spread.variation or USUAL_VARIATION
+        self.weights = np.ones(prototypes.shape[1], np.float32)
+        """[D]: of each feature's squared difference."""
+        if columns is not None:
+            self.weights = columns**2 * np.mean(columns**-2)
+            # Chance alone varies a sum of so few squares this much.
+            self._variation = max(self._variation, math.sqrt(2 / len(columns)))
+        self._margin = 1 + UNKNOWN_ABOVE * self._variation
 
-    def of(self, features: Floats, logits: Floats, rows: Ints) -> Floats:
-        """Transformed features [N, D] with logits [N, C], as members of `rows` [N] -> [N]."""
-        margins = logits[np.arange(len(rows)), rows] - logits.mean(axis=1)
-        shortfalls: Floats = 1 - margins / self._margins[rows]
-        if self._usual is None:
-            return shortfalls * (UNKNOWN_ABOVE / _LONE_MARGIN_LIMIT if self._margin_weight else 0)
-        distances = np.vecdot(np.square(features - self._prototypes[rows]), self._scales)
-        excess = np.log(np.maximum(distances / self._usual[rows], 1e-9)) - self._limit
-        excess += self._margin_weight * (shortfalls - _MARGIN_LIMIT)
-        novelties: Floats = UNKNOWN_ABOVE + excess / _DEVIATION
+    @cached_property
+    def limits(self) -> Floats:
+        """[C]: the squared distance past which an image is unknown."""
+        spread, views = self._spread, self._views
+        if spread.calibration is not None:
+            return np.full(len(views), spread.calibration * self._typical_limit, np.float32)
+        limits = np.maximum(self._class_limits, self._site_limit())
+        for row, frames in spread.site_frames.items():
+            if views[row] < _FEW_VIEWS and len(frames) >= 2 * views[row]:  # It is a recording.
+                farthest = float(self.distances(frames, row).max())
+                limits[row] = max(farthest * self._margin, self._reach(row))
+        return np.where(limits > 0, limits, np.inf).astype(np.float32)
+
+    @cached_property
+    def _class_limits(self) -> Floats:
+        views = self._views
+        # A mean of unit vectors falls short of unit length by their spread.
+        shortfalls = (1 - np.vecdot(self._prototypes, self._prototypes)) * self._is_unit
+        # A prototype of few views is nearer to those than to a new one.
+        spreads = np.maximum(shortfalls * views / np.maximum(views - 1, 1), self._spread.usual)
+        limits: Floats = spreads * (1 + 1 / views) * self._margin
+        for row in np.flatnonzero(views < _FEW_VIEWS).tolist():
+            limits[row] = max(limits[row], self._reach(row))
+        return limits
+
+    @cached_property
+    def _typical_limit(self) -> float:
+        typical: float = median(self._class_limits.tolist())
+        return typical if 0 < typical < math.inf else 1.0
+
+    def _reach(self, row: int) -> float:
+        """A share of the way to the nearest other class, or to an unrelated image."""
+        others = np.delete(self.distances(self._prototypes, row), row)
+        return _SHARE_OF_THE_WAY * float(others.min(initial=self._spread.scale))
+
+    def _site_limit(self) -> float:
+        """From how far a typical class's views lie from its prototype here. 0 with few views."""
+        usual, held_out, all_views = self._spread.usual, [], 0.0
+        for row, taught in self._spread.site_views.items():
+            if taught.views >= 1 and (views := self._views[row]) >= _FEW_VIEWS:
+                within = usual * (1 - 1 / taught.views)
+                if self._is_unit:
+                    within = 1 - taught.mean @ taught.mean
+                # These views have drawn the prototype towards them, and a new one has not.
+                held_out.append((within + self.distances(taught.mean, row)) * views / (views - 1))
+                all_views += taught.views
+        if all_views < _LEAST_SITE_VIEWS:
+            return 0.0
+        return float(median(held_out)) + UNKNOWN_ABOVE * self._variation * usual
+
+    def distances(self, features: Floats, rows: Ints | int) -> Floats:
+        """Of transformed features [N, D] from the prototypes `rows` [N] -> [N]."""
+        distances: Floats = np.vecdot(np.square(features - self._prototypes[rows]), self.weights)
+        return distances
+
+    def novelties(self, features: Floats, rows: Ints) -> Floats:
+        """As `distances`, but in standard deviations from a typical member of the class."""
+        excess = self.distances(features, rows) / self.limits[rows] - 1
+        novelties: Floats = UNKNOWN_ABOVE + excess * self._margin / self._variation
         return novelties
+
+    def calibration_for(self, distances: Floats, rate: float) -> float:
+        """What leaves about `rate` of images at such `distances` [N] unknown.
+
+        Raises InputError if they are too few to show that.
+        """
+        if (len(distances) + 1) * rate < 1 - 1e-9:
+            raise InputError(
+                f"A rate of {rate:g} needs at least {math.ceil(round(1 / rate - 1, 6))} images, "
+                f"not {len(distances)}. Give more, or a higher rate."
+            )
+        place = int(round((len(distances) + 1) * (1 - rate), 6))
+        # A little more, so that rounding does not make the image at the limit unknown.
+        return (float(np.sort(distances)[place - 1]) * (1 + 1e-6) + 1e-12) / self._typical_limit

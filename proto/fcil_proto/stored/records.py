@@ -61,6 +61,7 @@ class StoredHead(msgspec.Struct, frozen=True):
     spread: float
     digest: bytes
     scaling: StoredArray | None = None
+    variation: float = 0.0
 
 
 def store_head(head: Head) -> bytes:
@@ -84,6 +85,7 @@ def store_head(head: Head) -> bytes:
         model.spread,
         model.digest,
         StoredArray.of(model.scaling) if model.scaling else None,
+        model.variation,
     )
     return msgspec.msgpack.encode(stored)
 
@@ -112,6 +114,7 @@ def load_head(data: bytes) -> Head:
                 stored.tag,
                 stored.tasks,
                 scaling=stored.scaling.array() if stored.scaling else None,
+                variation=stored.variation,
             )
         )
     except (msgspec.DecodeError, ValueError, ProtocolError) as error:

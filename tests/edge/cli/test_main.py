@@ -110,13 +110,15 @@ def test_a_wrong_command_ends_in_one_line(edge, command, cause):
 def test_the_own_head_is_exported_only_when_asked_for_and_with_a_warning(edge, tmp_path, capsys):
     edge(f"learn {write_classes(tmp_path / 'photos', {'cat': 10, 'dog': 10}).name}")
     edge(f"learn {write_classes(tmp_path / 'own', {'me': 3}).name} --private")
-    given = images("me", 2) + images("cat", 2)
+    given = images("me", 2) + images("cat", 2) + images("stranger", 2)
     for options, classes in ([], ["cat", "dog"]), (["--own"], ["cat", "dog", "me"]):
         export(["--classifier", "state", "-o", "classifier.onnx", *options])
         assert ("private data" in capsys.readouterr().out) == bool(options)
         session = onnxruntime.InferenceSession("classifier.onnx")
         assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == classes
-    (probabilities,) = session.run(None, {"images": given})
+    probabilities, unknown = session.run(None, {"images": given})
     with Device("state") as device:
-        scores = [best.score for best in device.predict_all(given)]
-    assert probabilities.max(axis=1) == pytest.approx(scores, abs=1e-4)
+        expected = list(device.predict_all(given))
+    assert probabilities.max(axis=1) == pytest.approx([best.score for best in expected], abs=1e-4)
+    assert unknown.tolist() == [best.unknown for best in expected]
+    assert unknown.sum() == unknown[4:].sum() > 0

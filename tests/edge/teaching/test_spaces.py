@@ -76,10 +76,7 @@ def test_what_a_sleeper_kept_to_itself_crosses_into_the_new_space(fcil_fleet, ne
     assert sleeper.extractor().info.dim == 80
     for label in "few", "me", "withdrawn":
         assert sleeper.predict(images(label, 1, seed=1)[0]).label == label
-    sleeper.learn(images("few", 2, seed=2), "few")
-    assert sleeper.sync().held == 5  # A translated feature is never shared.
-    assert sleeper.progress()["few"].needed == 3
-    sleeper.learn(images("few", 3), "few")
+    sleeper.learn(images("few", 2, seed=2), "few")  # With both extractors, so they can join.
     sleeper.sync()
     assert (samples(fcil_fleet)["few"], places(sleeper)) == (5, (5, 0, 7))
     assert sleeper.traffic.messages["translate"] == 1

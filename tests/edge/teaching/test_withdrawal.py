@@ -83,7 +83,7 @@ def test_the_own_head_keeps_exactly_the_others_of_a_withdrawn_group(fcil_fleet, 
     device.unlearn(frames[0])
     device.correct(frames[3], "owl")
     pages, solve = [], OwnHead.solve
-    monkeypatch.setattr(OwnHead, "solve", lambda *a: solve(*a[:2], pages.extend(a[2]) or pages))
+    monkeypatch.setattr(OwnHead, "solve", lambda *a: pages.extend(a[2]()) or solve(*a))
     assert set(fcil_fleet.restart_device(0).classes) == {"cat", "owl"}
     rows = transform(fcil_fleet[0].extractor().embed(frames), "sqrt-l2")
     weights = np.array([0, 1 / 3, 1 / 3, 0, 1, 1, 1])

@@ -9,7 +9,7 @@ from fcil_edge.inference.extractor import Extractor
 from fcil_fleet.cli.main import main
 from fcil_fleet.simulation.conditions import Lessons, Teaching, filmed
 from fcil_fleet.testing.tiny import tiny_images
-from fcil_learning.views.assignment import ClassViews
+from fcil_learning.views.assignment import ClassViews, radius_in_bits, signatures_of
 from fcil_proto.errors import InputError
 from support import write_classes
 
@@ -44,7 +44,8 @@ def test_bursts_repeat_exactly_and_their_frames_merge(tiny_file):
     frames = filmed(extractor, images, 5, is_dim=False)
     assert np.array_equal(frames[10:15], filmed(extractor, images[2:3], 5, is_dim=False))
     assert len(np.unique(frames, axis=0)) == 40
-    assert 8 <= sum(ClassViews([], 0).assign(frames).is_new) <= 16
+    views = ClassViews([], 0, radius_in_bits(extractor.scale))
+    assert 8 <= len(set(views.assign(signatures_of(frames, exact=False)))) <= 16
     assert not np.allclose(frames, filmed(extractor, images, 5, is_dim=True), atol=0.01)
 
 

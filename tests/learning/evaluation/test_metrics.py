@@ -14,7 +14,8 @@ def test_forgetting_is_best_minus_last_over_all_tasks_but_the_last():
 
 
 def test_what_a_simulation_imports_needs_no_torch():
-    code = "import sys; from fcil_learning.evaluation import metrics, scenario; print('torch' in sys.modules)"
+    code = "import sys; from fcil_learning.evaluation import metrics, scenario; "
+    code += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

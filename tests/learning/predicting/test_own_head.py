@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcil_learning.predicting.own_head import OwnHead, Taught
-from made_up_features import World, fleet_head, statistics, taught
+from fcil_learning.predicting.classifier import Classifier
+from fcil_learning.predicting.own_head import OwnHead
+from fcil_learning.predicting.taught import Taught
+from made_up_features import World, fleet_head, taught
 
 
 def own(head, pages):
-    return OwnHead.solve("sqrt-l2", head, pages).classifier
+    return OwnHead.solve("sqrt-l2", head, lambda: pages).classifier
 
 
 def labels(classifier, features):
@@ -21,10 +23,13 @@ def test_with_nothing_to_add_it_is_the_fleets_head():
     world = World()
     by_class = {name: world.draw(n, 50) for n, name in enumerate(world.names)}
     head = fleet_head(by_class)
-    means = [taught(name, x[:25].mean(axis=0)[None], in_head=True) for name, x in by_class.items()]
-    for classifier in own(head, []), own(head, means[:1]):
-        assert np.array_equal(classifier.weights, head.weights)
-        assert np.array_equal(classifier.bias, head.bias)
+    means = [taught(name, x, in_head=True) for name, x in by_class.items()]
+    features, fleets = world.draw(0, 50), Classifier.of(head)
+    assert np.array_equal(own(head, []).weights, head.weights)
+    for mine, theirs in zip(
+        own(head, means).predict(features), fleets.predict(features), strict=True
+    ):
+        assert (mine.label, mine.score) == (theirs.label, pytest.approx(theirs.score, abs=1e-3))
     assert own(None, []).names == []
 
 
@@ -61,10 +66,9 @@ def test_a_site_that_looks_different_is_adapted_to():
     assert after > before + 5
 
 
-@pytest.mark.parametrize("others", [0, 4])
-@pytest.mark.parametrize("first", ["one view", "distinct views", "shared"])
+@pytest.mark.parametrize(("others", "first"), [(0, "held"), (4, "held"), (0, "shared")])
 def test_a_fixed_cameras_classes_are_told_apart_under_changing_light(others, first):
-    """The first class's frames may have been taken for distinct views, and been shared."""
+    """The first class may be open, so that only its frames' mean is left."""
     world = World()
     scene, light = world.draw(5, 1), world.rng.normal(size=world.dim)
     changes = {name: 0.05 * world.rng.normal(size=world.dim) for name in ("ajar", "open", "shut")}
@@ -75,13 +79,12 @@ def test_a_fixed_cameras_classes_are_told_apart_under_changing_light(others, fir
 
     in_fleet = {world.names[n]: world.draw(n, 50) for n in range(others)}
     pages = [taught(name, frames(name, 20), views=1) for name in changes]
-    if first == "distinct views":
-        pages[0] = taught("ajar", frames("ajar", 20))
-    elif first == "shared":
-        in_fleet["ajar"] = frames("ajar", 20)
-        groups = statistics({"ajar": in_fleet["ajar"]}).sample
-        pages[0] = Taught("ajar", groups.means, groups.sizes, groups.sizes, in_head=True)
-    classifier = own(fleet_head(in_fleet) if in_fleet else None, pages)
+    head = fleet_head(in_fleet) if in_fleet else None
+    if first == "shared":
+        mean = pages[0].total().mean
+        pages[0] = Taught("ajar", mean[None], np.ones(1, "f4"), np.full(1, 20, "f4"), in_head=True)
+        head = fleet_head(in_fleet | {"ajar": np.square(mean)[None]})
+    classifier = own(head, pages)
     tested = [(name, p) for name in changes for p in classifier.predict(frames(name, 40))]
     # Group means hide how the light varies.
     assert np.mean([p.label == name for name, p in tested]) > (0.8 if first == "shared" else 0.95)
@@ -96,7 +99,7 @@ def test_a_few_held_views_do_not_make_a_fleets_only_class_unknown():
 
 def test_an_image_that_the_head_got_wrong_is_named_as_taught_at_once_and_at_little_cost():
     world = World()
-    before = OwnHead.solve("sqrt-l2", world.head([200] * 6), [])
+    before = OwnHead.solve("sqrt-l2", world.head([200] * 6), list)
     odd = world.draw(1, 1)
     after = before.plus([taught("00", odd)])
     assert labels(before.classifier, odd) + labels(after.classifier, odd) == ["01", "00"]
@@ -105,12 +108,12 @@ def test_an_image_that_the_head_got_wrong_is_named_as_taught_at_once_and_at_litt
 
 def test_solving_is_asked_for_ever_more_seldom():
     world, pages, solutions = World(), [], 0
-    head = OwnHead.solve("sqrt-l2", None, pages)
+    head = OwnHead.solve("sqrt-l2", None, lambda: pages)
     for count in range(200):
         pages.append(taught(world.names[count % 3], world.draw(count % 3, 1)))
         head = head.plus(pages[-1:])
         if head.needs_solving:
-            head, solutions = OwnHead.solve("sqrt-l2", None, pages), solutions + 1
+            head, solutions = OwnHead.solve("sqrt-l2", None, lambda: pages), solutions + 1
     assert 5 < solutions < 25
     assert world.recalls(head.classifier).mean() > world.recalls(own(None, pages)).mean() - 3
 
@@ -155,7 +158,10 @@ def test_any_mix_of_rows_gives_a_sound_head_of_every_class(counts, method, value
         for step in steps
     )
     head = fleet_head(by_class, kind, name) if counts else None
-    classifier = OwnHead.solve(kind, head, solved).plus(added).classifier
+    own_head = OwnHead.solve(kind, head, lambda: solved).plus(added)
+    if own_head.needs_solving:
+        own_head = OwnHead.solve(kind, head, lambda: solved + added)
+    classifier = own_head.classifier
     assert sorted(classifier.names) == sorted({*by_class, *(page.name for page in solved + added)})
     if classifier.names:
         for prediction in classifier.predict(draw(0, 3)):

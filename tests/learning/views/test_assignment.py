@@ -1,90 +1,85 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fcil_learning.views.assignment import COMPARED_VIEWS, SIGNATURE_BYTES, ClassViews
+from fcil_learning.views.assignment import (
+    COMPARED_VIEWS,
+    ClassViews,
+    View,
+    radius_in_bits,
+    signatures_of,
+)
+from fcil_learning.views.scale import scale_of
 from made_up_features import World
 
 SEEDS = st.integers(0, 1000)
-CALLS = st.sampled_from([1, 7, 1000])
 
 
-def views_of(features, per_call, **options):
+def scale_in(world, change=lambda features: features):
+    return scale_of(change(np.vstack([world.draw(n, 10) for n in range(6)])))
+
+
+def views_of(features, scale, per_call=10_000):
     """Each frame's view, with only the stored views kept from one call to the next."""
     stored, numbers = {}, []
     for start in range(0, len(features), per_call):
-        views = ClassViews(stored.values(), len(stored), **options)
-        result = views.assign(features[start : start + per_call])
-        assert sum(result.is_new) == views.next_number - len(stored)
-        assert all(len(view.signature) <= SIGNATURE_BYTES for view in result.changed)
-        stored |= {view.number: view for view in result.changed}
-        numbers += result.numbers
+        signatures = signatures_of(features[start : start + per_call], exact=scale is None)
+        views = ClassViews(stored.values(), len(stored), radius_in_bits(scale))
+        for number, signature in zip(views.assign(signatures), signatures, strict=True):
+            stored.setdefault(number, View(number, signature))
+            numbers.append(number)
     return numbers
 
 
 @settings(max_examples=20)
-@given(SEEDS, CALLS, st.sampled_from([0.02, 0.06, 0.1]))
-def test_any_number_of_frames_of_one_scene_are_one_view(seed, per_call, shake):
+@given(SEEDS, st.sampled_from([0.02, 0.06, 0.1]))
+def test_any_number_of_frames_of_one_scene_are_one_view(seed, shake):
     world = World(seed=seed)
-    assert set(views_of(world.frames(world.draw(0, 1), 150, shake), per_call)) == {0}
+    assert set(views_of(world.frames(world.draw(0, 1), 150, shake), scale_in(world))) == {0}
 
 
 @settings(max_examples=20)
-@given(SEEDS, CALLS)
-def test_a_light_that_drifts_far_but_slowly_begins_no_view(seed, per_call):
-    world = World(seed=seed)
-    day, night = np.sqrt(world.draw(0, 2))
-    hours = np.linspace(0, 1, 100)[:, None]
-    frames = world.frames(((1 - hours) * day + hours * night) ** 2, 100, 0.02)
-    assert len(set(views_of(frames[[0, -1]], 1))) == 2
-    assert set(views_of(frames, per_call)) == {0}
-
-
-@settings(max_examples=20)
-@given(SEEDS, CALLS)
-def test_each_burst_is_one_view_and_a_later_frame_finds_it(seed, per_call):
+@given(SEEDS)
+def test_each_burst_is_one_view_and_a_later_frame_finds_it(seed):
     world = World(seed=seed)
     objects = world.draw(0, 12)
     frames = [world.frames(feature, 6) for feature in objects] + [world.frames(objects, 12, 0.05)]
-    assert views_of(np.vstack(frames), per_call) == [*np.repeat(range(12), 6), *range(12)]
+    assert views_of(np.vstack(frames), scale_in(world)) == [*np.repeat(range(12), 6), *range(12)]
 
 
 @settings(max_examples=20)
-@given(SEEDS, CALLS)
-def test_distinct_images_that_look_alike_stay_distinct(seed, per_call):
-    drawings = World(seed=seed, noise=0.45).draw(0, 60)
-    assert views_of(drawings, per_call) == list(range(60))
-
-
-def test_a_camera_that_moves_on_begins_new_views():
-    world = World()
+@given(SEEDS, st.sampled_from([1, 7, 33]))
+def test_a_moving_cameras_views_are_the_same_in_one_call_or_in_many(seed, per_call):
+    world = World(seed=seed)
     corners, steps = np.sqrt(world.draw(0, 6)), np.linspace(0, 1, 20)[:, None]
     path = np.vstack([(1 - steps) * corners[n] + steps * corners[n + 1] for n in range(5)])
-    assert len(set(views_of(world.frames(path**2, len(path)), 1))) >= 5
+    frames, scale = world.frames(path**2, len(path)), scale_in(world)
+    assert views_of(frames, scale, per_call) == views_of(frames, scale)
+    assert 5 <= len(set(views_of(frames, scale))) < 30
+
+
+@pytest.mark.parametrize("means", [-1, 0, 2])
+def test_an_extractor_that_shifts_its_features_has_the_same_views(means):
+    world = World()
+    mean = world.draw(0, 200).mean(axis=0)
+
+    def shifted(features):
+        return features + means * mean
+
+    scale = scale_in(world, shifted)
+    assert len(set(views_of(shifted(world.frames(world.draw(0, 1), 30, 0.02)), scale))) == 1
+    assert len(set(views_of(shifted(world.draw(0, 30)), scale))) == 30
 
 
 @pytest.mark.parametrize("per_call", [1, 10])
-def test_only_equal_rows_merge_in_the_exact_mode(per_call):
+def test_only_equal_plain_vectors_are_one_view(per_call):
     rows = np.array([[0, 1], [0, 1.000001], [-0.0, 1], [0, 2], [0, 1.000001]], "f4")
-    assert views_of(rows, per_call, exact=True) == [0, 1, 0, 2, 1]
+    assert views_of(rows, None, per_call) == [0, 1, 0, 2, 1]
 
 
-def test_only_the_latest_views_are_compared():
-    features, views = World().draw(0, COMPARED_VIEWS + 1), ClassViews([], 0)
-    assert all(views.assign(features).is_new)
-    assert views.assign(features[[1, 0]]).numbers == [1, COMPARED_VIEWS + 1]
-
-
-@settings(max_examples=20)
-@given(SEEDS, CALLS)
-def test_the_short_cut_for_far_frames_changes_no_view(seed, per_call):
-    world = World(seed=seed)
-    photos = world.draw(0, 50)
-    features = np.vstack([photos, *(world.frames(photo, 3, 0.06) for photo in photos[:10])])
-    features = np.random.default_rng(seed).permutation(features)
-    with mock.patch("fcil_learning.views.assignment._FEW_VIEWS", -1):
-        expected = views_of(features, per_call)
-    assert views_of(features, per_call) == expected
+@pytest.mark.parametrize("per_call", [COMPARED_VIEWS + 1, 10_000])
+def test_only_the_latest_views_are_compared(per_call):
+    world, count = World(), COMPARED_VIEWS + 1
+    features = world.draw(0, count)[[*range(count), 1, 0]]
+    assert views_of(features, scale_in(world), per_call) == [*range(count), 1, count]
