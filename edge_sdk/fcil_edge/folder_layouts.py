@@ -21,7 +21,14 @@ _SPLIT_NAME = re.compile(r"(?:.+[ _-])??([a-z]+?)(?:[ _-]?(?:set|data|dataset|im
 _UNLABELLED = re.compile(r"_*(?:unlabell?ed|no[ _-]?labels?)_*")
 _IMAGE_FOLDERS = frozenset({"data", "images", "img", "imgs", "jpegimages"})
 _ANNOTATION_FOLDERS = frozenset({"annotations", "labels", "masks", "segmentationclass"})
-_LABEL_FILES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".parquet"})
+_LABEL_FILES = frozenset(
+    {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".mat"}
+    | {".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml"}
+)
+_SORTING = (
+    "Put each class's images in a folder named after it. In FiftyOne, export an "
+    "ImageClassificationDirectoryTree."
+)
 
 
 def split_kind(name: str) -> SplitKind | None:
@@ -36,20 +43,30 @@ def is_unlabelled(name: str) -> bool:
 
 
 def check_folders_are_classes(images: Mapping[Path, Sequence[Path]], files: Sequence[Path]) -> None:
-    """Raise if the sibling folders that hold `images`, and lie beside `files`, are not classes.
+    """Raise if the sibling folders that hold `images` are not classes.
 
-    No name is enough alone, since a train is a class and a ticket may be valid.
+    `files` are the others in and beside them. No name is enough alone, since a train is a class and
+    a ticket may be valid.
     """
     _check_splits(images)
+    _check_depth(images)
     _check_label_files(images, files)
-    if len(images) == 1:
-        ((folder, own),) = images.items()
-        if inner := _subfolders(folder, own) - _IMAGE_FOLDERS:
-            raise InputError(
-                f"{folder.parent} holds only the folder {folder.name!r}, whose images are in "
-                f"folders such as {min(inner)!r}. If those are the classes, give {folder}. If "
-                f"{folder.name!r} is the class, move its images directly into it."
-            )
+
+
+def _check_depth(images: Mapping[Path, Sequence[Path]]) -> None:
+    """Refuse one folder of folders, unless the plain folders beside it outnumber those in it."""
+    inner = {folder: _subfolders(folder, own) - _IMAGE_FOLDERS for folder, own in images.items()}
+    nested = [folder for folder in images if len(inner[folder]) >= min(2, len(images))]
+    plain = [folder for folder in images if not inner[folder]]
+    if len(nested) != 1 or len(plain) != len(images) - 1 or len(inner[nested[0]]) < len(plain):
+        return
+    (folder,) = nested
+    beside = f", while those of {plain[0].name!r} lie directly in it" if plain else ""
+    raise InputError(
+        f"The images of {folder} are in folders such as {min(inner[folder])!r}{beside}. If those "
+        f"are the classes, give {folder}. If {folder.name!r} is a class, move its images directly "
+        "into it."
+    )
 
 
 def _check_splits(images: Mapping[Path, Sequence[Path]]) -> None:
@@ -73,22 +90,33 @@ def _check_splits(images: Mapping[Path, Sequence[Path]]) -> None:
 
 
 def _check_label_files(images: Mapping[Path, Sequence[Path]], files: Sequence[Path]) -> None:
-    others = [folder for folder in images if folder.name.lower() not in _ANNOTATION_FOLDERS]
-    label_files = [file.name for file in files if file.suffix.lower() in _LABEL_FILES]
-    for folder in others:
-        if len(_subfolders(folder, images[folder])) > 1 and len(images) == 1:
-            continue  # It may hold the classes.
-        if folder.name.lower() in _IMAGE_FOLDERS:
-            is_no_class = len(others) == 1 or bool(label_files)
-        else:
-            is_no_class = len(others) == 1 and bool(label_files and split_kind(folder.name))
-        if is_no_class:
-            unread = f", and labels in {label_files[0]} are not read" if label_files else ""
+    """Refuse a folder of images whose labels are kept in files."""
+    folders = [folder for folder in images if folder.name.lower() not in _ANNOTATION_FOLDERS]
+    is_alone = len(folders) == 1
+    for folder in folders:
+        is_named_so = folder.name.lower() in _IMAGE_FOLDERS
+        if not is_alone and not is_named_so:
+            continue
+        near = files if is_alone else [file for file in files if file.parent == folder.parent]
+        if labels := _label_file(near, images[folder]):
+            shown = labels.relative_to(folder.parent)
             raise InputError(
-                f"{folder} is a data set's folder of images, not a class{unread}. Put each class's "
-                "images in a folder named after it. In FiftyOne, export an "
-                "ImageClassificationDirectoryTree."
+                f"{folder} looks like a data set's folder of images, and labels in {shown} are not "
+                f"read. {_SORTING} If {folder.name!r} is a class, move such files out of "
+                f"{folder.parent}."
             )
+        if is_alone and is_named_so:
+            raise InputError(f"{folder} is a data set's folder of images, not a class. {_SORTING}")
+
+
+def _label_file(files: Sequence[Path], images: Sequence[Path]) -> Path | None:
+    """Find a table, or a text file that is named after an image, as YOLO's labels are."""
+    stems = {image.stem for image in images}
+    for file in files:
+        suffix = file.suffix.lower()
+        if suffix in _LABEL_FILES or (suffix == ".txt" and file.stem in stems):
+            return file
+    return None
 
 
 def _subfolders(folder: Path, images: Sequence[Path]) -> set[str]:

@@ -78,7 +78,7 @@ def class_folders(root: Path) -> ClassFolders:
             if path not in images:
                 found.empty.append(path.name)
     found.ignored.extend(loose_files)
-    check_folders_are_classes(images, loose_files)
+    check_folders_are_classes(images, found.ignored)
     for folder, own in images.items():
         _check_class_name(folder)
         found.paths.extend(own)

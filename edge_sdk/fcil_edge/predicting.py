@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, as_image, as_images
+from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments
 from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.errors import ImageError, NoClassesError
@@ -14,6 +15,8 @@ from fcil_proto.vectors import vector_name
 
 class Predicting(ABC):
     """Naming images with a device's own head: the fleet's, with all that was taught there."""
+
+    _store: DeviceStore
 
     @abstractmethod
     def _own_head(self) -> tuple[str, Classifier]:
@@ -75,8 +78,10 @@ class Predicting(ABC):
         """As `predict`, for rows [N, dim] that the fleet's extractor made, or plain vectors."""
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
-        rows = arguments.vectors if vector_name(space) else arguments.features
-        return head.predict(rows(features, head.dim), *choice)
+        if not vector_name(space):
+            return head.predict(arguments.features(features, head.dim), *choice)
+        rows, _ = arguments.vectors(features, head.dim, self._store.fleet.vector_columns)
+        return head.predict(rows, *choice)
 
     @property
     def classes(self) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import re
 import unicodedata
+from typing import Any
 
 from fcil_proto.errors import InputError
 
@@ -11,9 +12,9 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def clean_name(name: object) -> str:
-    """The name as it is stored and shown: NFC, without outer spaces."""
+    """The name as it is stored and shown: NFC, without outer spaces. 0 and 0.0 are "0"."""
     if not isinstance(name, str):
-        raise InputError(f"A label must be text, not {type(name).__name__}: use str(label).")
+        name = _as_text(name)
     cleaned = unicodedata.normalize("NFC", str(name)).strip()
     if not 0 < len(cleaned) <= MAX_NAME_LENGTH:
         raise InputError(
@@ -23,6 +24,19 @@ def clean_name(name: object) -> str:
     if _CONTROL.search(cleaned):
         raise InputError(f"The class name {name!r} holds a control or non-UTF-8 character.")
     return cleaned
+
+
+def _as_text(label: Any) -> str:
+    if getattr(label, "shape", None) in ((), (1,)) and hasattr(label, "item"):
+        label = label.item()  # One value of an array or of a tensor.
+    if isinstance(label, bytes):
+        return label.decode(errors="surrogateescape")
+    if isinstance(label, str | bool):
+        return str(label)
+    if isinstance(label, int | float) and abs(label) < 2**64 and label == int(label):
+        return str(int(label))
+    shown = repr(label) if isinstance(label, float | None) else type(label).__name__
+    raise InputError(f"A label must be text or a whole number, not {shown}.")
 
 
 @functools.lru_cache(maxsize=4096)

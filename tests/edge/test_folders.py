@@ -97,6 +97,10 @@ def test_a_wrong_folder_gets_the_remedy(root):
         ("images/cat/a images/dog/a index.csv", "If those are the classes, give .*images"),
         ("data/a data/b labels.json", "labels in labels.json are not read"),
         ("train/a labels.csv", "labels in labels.csv are not read"),
+        ("upload/a upload/b export.csv", "labels in export.csv are not read"),
+        ("Photos/a Inventory.XLSX", "labels in Inventory.XLSX are not read"),
+        ("dataset/cat/a dataset/dog/a train/a", "If those are the classes, give .*dataset"),
+        ("sorted/cat/a sorted/dog/a inbox/a todo/a", "If those are the classes, give .*sorted"),
         ("images/a masks/a", "folder of images, not a class"),
         ("_unlabeled/a", "no images in class folders"),
     ],
@@ -116,6 +120,8 @@ def test_folders_that_are_not_classes_are_refused(root, names, message):
         "bus/may/a bus/june/a train/may/a train/june/a",
         "bullet_train/a covid_test/a cat/a dog/a eel/a",
         "data/a text/a",
+        "cat/may/a cat/june/a dog/a eel/a fox/a",
+        "cat/may/a dog/a",
         "n01/images/a",
     ],
 )
@@ -123,6 +129,20 @@ def test_classes_may_have_the_names_of_such_folders(root, names):
     put(root, *names.split())
     expected = [name.split("/")[0] for name in sorted(names.split()) if "/" in name]
     assert class_folders(root).labels == expected
+
+
+@pytest.mark.parametrize(
+    "labels", ["shots/metadata.csv", "shots/a.txt", "shots/a.json", "boxes/a.txt", "marks/a.xml"]
+)
+def test_one_folder_with_labels_in_files_is_refused_until_they_are_moved(root, labels):
+    put(root, "shots/a.png", "shots/b.png")
+    (root / "README.txt").write_text("Some photos")
+    (root / labels).parent.mkdir(exist_ok=True)
+    (root / labels).write_text("a.png,cat")
+    with pytest.raises(InputError, match=f"labels in {labels} are not read"):
+        class_folders(root)
+    (root / labels).rename(root.parent / "moved")
+    assert class_folders(root).labels == ["shots", "shots"]
 
 
 @pytest.mark.parametrize("name", ["_unlabeled", "Unlabelled", "no_label"])

@@ -16,7 +16,7 @@ def test_case_spaces_and_unicode_form_make_no_new_class():
     assert clean_name(" Cafe\u0301 ") == "Café"
 
 
-@pytest.mark.parametrize("name", ["", "  ", "a\0b", "\udcff", "x" * 201, 7, None])
+@pytest.mark.parametrize("name", ["", "  ", "a\0b", "\udcff", "x" * 201, 7.5, float("nan"), None])
 def test_unusable_names_are_refused(name):
     with pytest.raises(InputError):
         clean_name(name)

@@ -1,6 +1,7 @@
 """The options of `fcil-edge`. Each subcommand is a function of its name in another module."""
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -30,6 +31,8 @@ def _run_command(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    # They are about damaged metadata or a great size, and name no file.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     parser = argparse.ArgumentParser(prog="fcil-edge", description="Run one device of a fleet.")
     parser.set_defaults(run=_run_command)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -100,12 +100,7 @@ def _names(arrays: dict[str, np.ndarray], name: str, count: int) -> list[str]:
             f"{name} must have one value for each of the {count} rows, not the shape "
             f"{values.shape}."
         )
-    found = values.ravel().tolist()
-    if values.dtype.kind == "f" and all(float(value).is_integer() for value in found):
-        found = [int(value) for value in found]
-    elif values.dtype.kind not in "iubUS":
-        raise InputError(f"{name} must be whole numbers or text, not {values.dtype}.")
     try:
-        return [clean_name(v.decode() if isinstance(v, bytes) else str(v)) for v in found]
-    except (InputError, UnicodeDecodeError) as error:
+        return [clean_name(value) for value in values.ravel().tolist()]
+    except InputError as error:
         raise InputError(f"{name} holds a bad name. {error}") from None

@@ -19,8 +19,8 @@ from PIL import Image, UnidentifiedImageError
 from fcil_edge.inference.decoding.arrays import check_array, decode_array, from_bgr
 from fcil_edge.inference.decoding.files import decode_file, decode_image, open_image
 from fcil_edge.inference.decoding.limits import MAX_PIXELS, check_length
+from fcil_edge.inference.decoding.memory import Turn
 from fcil_edge.inference.decoding.picture import DeepPixels, Picture
-from fcil_edge.inference.decoding.silencing import SILENCED
 from fcil_proto.errors import FcilError, ImageError, InputError
 from fcil_proto.extractor import Preprocessing
 
@@ -47,7 +47,6 @@ _BUFFERS = (bytes, bytearray, memoryview)
 _CHUNK_BYTES = 2**18
 FINGERPRINT_BYTES = 16
 _DEFAULT = Preprocessing()
-_RESAMPLING = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
 def as_image(image: object, *, bgr: bool = False) -> ImageSource:
@@ -152,13 +151,14 @@ def _type_name(value: object) -> str:
 def prepare(image: ImageSource, size: int, preprocessing: Preprocessing = _DEFAULT) -> Pixels:
     """The image upright, in RGB and resized: a new uint8 array [size, size, 3]."""
     with _reading(image):
-        return _square(_decode(image, size), size, preprocessing)
+        return _square(image, size, preprocessing)
 
 
 def deep_values(image: ImageSource) -> NDArray[Any] | None:
     """The samples that a value range would apply to, or None for an image of 8 bits."""
-    with _reading(image):
-        pixels = _decode(image, 1).pixels  # The size reduces only JPEG files, which have 8 bits.
+    with _reading(image), Turn() as turn:
+        # The size reduces only JPEG files, which have 8 bits.
+        pixels = _decode(image, 1, turn).pixels
     return pixels.values if isinstance(pixels, DeepPixels) else None
 
 
@@ -219,7 +219,7 @@ class Snapshot:
         if not isinstance(self._content, bytes):
             return self._content
         with _reading(self._name):
-            return _square(_decode(self._content, self._size), self._size, self._preprocessing)
+            return _square(self._content, self._size, self._preprocessing)
 
 
 def _name(image: object) -> str:
@@ -233,15 +233,18 @@ def _name(image: object) -> str:
 
 @contextmanager
 def _reading(image: object) -> Iterator[None]:
-    """Turn any failure into an ImageError that names the image, and let no warning out."""
+    """Turn any failure into an ImageError that names the image."""
     if isinstance(image, UnreadableImage):
         raise ImageError(image.message)
-    token = SILENCED.set(True)
     try:
         yield
     except Exception as error:  # Decoders raise SyntaxError, struct.error, EOFError and more.
         if isinstance(error, Image.DecompressionBombError):
             reason = f"it is too large. Shrink it to {MAX_PIXELS:,} pixels or fewer."
+        elif isinstance(error, MemoryError) or "out of memory" in str(error)[:100]:
+            reason = "there is not enough memory to decode it. Shrink it, or allow more memory."
+        elif isinstance(error, Warning):
+            reason = f"this program's warning filters make an error of Pillow's warning: {error}"
         elif isinstance(error, FcilError | UnidentifiedImageError):
             reason = str(error)
         elif isinstance(error, OSError) and error.strerror:
@@ -249,8 +252,6 @@ def _reading(image: object) -> Iterator[None]:
         else:
             reason = f"it is damaged ({str(error) or type(error).__name__}). Replace or remove it."
         raise ImageError(f"Cannot read {_name(image)}: {reason}") from error
-    finally:
-        SILENCED.reset(token)
 
 
 def _open_file(image: object, buffering: int = -1) -> BinaryIO:
@@ -266,30 +267,26 @@ def _open_file(image: object, buffering: int = -1) -> BinaryIO:
     return open(image, "rb", buffering)
 
 
-def _decode(image: ImageSource, size: int) -> Picture:
+def _decode(image: ImageSource, size: int, turn: Turn) -> Picture:
     if isinstance(image, np.ndarray):
         return decode_array(image)
     if isinstance(image, Image.Image):
-        return decode_image(image)
+        return decode_image(image, turn)
     with _open_file(image) as file:
-        return decode_file(file, size)
+        return decode_file(file, size, turn)
 
 
 def _pixels_to_hash(image: Image.Image | NDArray[Any]) -> NDArray[Any]:
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
         check_array(image)
         return image
-    picture = decode_array(image) if isinstance(image, np.ndarray) else decode_image(image)
-    if isinstance(picture.pixels, DeepPixels):
-        return picture.pixels.values
-    return np.asarray(picture.rgb())
+    with Turn() as turn:
+        picture = _decode(image, 1, turn)
+        if isinstance(picture.pixels, DeepPixels):
+            return picture.pixels.values
+        return np.asarray(picture.rgb())
 
 
-def _square(picture: Picture, size: int, preprocessing: Preprocessing) -> Pixels:
-    image = picture.rgb(preprocessing.value_range)
-    width, height = image.size
-    box = None
-    if preprocessing.fit == "crop":
-        side = min(width, height)
-        box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
-    return np.asarray(image.resize((size, size), _RESAMPLING[preprocessing.interpolation], box))
+def _square(image: ImageSource, size: int, preprocessing: Preprocessing) -> Pixels:
+    with Turn() as turn:
+        return np.asarray(_decode(image, size, turn).square(size, preprocessing))

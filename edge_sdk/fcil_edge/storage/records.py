@@ -162,6 +162,8 @@ class FleetRecord(Record, frozen=True):
     held_back: str = ""
     vector_length: int | None = None
     """For plain vectors, once it is known."""
+    vector_columns: tuple[str, ...] | None = None
+    """The names of their values, once a table has been taught."""
 
     @property
     def is_for_vectors(self) -> bool:

@@ -17,6 +17,7 @@ from fcil_edge.inference.providers import Provider
 from fcil_edge.storage.classes import SHARINGS, Sharing
 from fcil_edge.storage.extractor_cache import ExtractorSource
 from fcil_edge.teaching.results import Addition
+from fcil_edge.teaching.tables import Columns, read_table
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError
@@ -163,21 +164,31 @@ def _endless(names: Iterable[str]) -> Iterator[str]:
 def features(given: object, dim: int) -> Floats:
     """[N, dim] float32, from that or from one row."""
     wanted = f"Features must be floats of shape (N, {dim}), as the fleet's extractor gives them"
-    return _rows(given, range(dim, dim + 1), "f", wanted)
+    return _rows(given, range(dim, dim + 1), "f", wanted, None)[0]
 
 
-def vectors(given: object, length: int | None) -> Floats:
-    """As `features`, for plain vectors: of any numbers and, if it is None, of any length."""
+def vectors(
+    given: object, length: int | None, columns: Columns | None
+) -> tuple[Floats, Columns | None]:
+    """As `features`, for plain vectors: of any numbers and, if it is None, of any length.
+
+    A table is put in the order of `columns`. The result has those, or else the table's own.
+    """
     lengths = range(length or 1, (length or limits.FEATURES) + 1)
     shape = f"(N, {length or f'up to {limits.FEATURES}'})"
-    return _rows(given, lengths, "fiub", f"Vectors must be numbers of shape {shape}")
+    return _rows(given, lengths, "fiub", f"Vectors must be numbers of shape {shape}", columns)
 
 
-def _rows(given: object, lengths: range, kinds: str, wanted: str) -> Floats:
+def _rows(
+    given: object, lengths: range, kinds: str, wanted: str, columns: Columns | None
+) -> tuple[Floats, Columns | None]:
     try:
-        array = np.atleast_2d(np.asarray(given))
+        table = read_table(given)
     except Exception as error:  # Ragged lists and tensors each raise their own kind.
         raise InputError(f"{wanted}. This {type(given).__name__} is not: {error}") from None
+    array = table.ordered_as(columns)
+    if cell := table.first_non_number():
+        raise InputError(f"{wanted}, but {cell}.")
     if array.ndim != 2 or array.shape[1] not in lengths or array.dtype.kind not in kinds:
         raise InputError(f"{wanted}, not {array.dtype} {array.shape}.")
     # A NaN fails both comparisons.
@@ -185,7 +196,7 @@ def _rows(given: object, lengths: range, kinds: str, wanted: str) -> Floats:
         -limits.MAGNITUDE <= float(array.min()) <= float(array.max()) <= limits.MAGNITUDE
     ):
         raise InputError(f"The features hold NaN, infinity or a value past {limits.MAGNITUDE:g}.")
-    return np.ascontiguousarray(array, np.float32)
+    return np.ascontiguousarray(array, np.float32), columns or table.columns
 
 
 def _shown(value: object) -> str:

@@ -15,7 +15,7 @@ from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import placement, removal, spaces, wanted
-from fcil_edge.teaching.frames import Frame, FrameSource, Item, in_batches
+from fcil_edge.teaching.frames import FeatureFrames, Frame, FrameSource, Item, in_batches
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_edge.teaching.results import Doubt, Learned, LearnError
 from fcil_edge.teaching.view_finding import NewFrame
@@ -62,6 +62,8 @@ class LearnCall:
         self._subject, self._private = options.subject, options.private
         self._result = Learned(addition=options.addition)
         self._unreleased, self._released_at = 0, time.monotonic()
+        self._clashes: list[tuple[Item, str | None]] = []
+        """The items that were learned before, each with the other class that it had."""
         with store.transaction() as db:
             self._earlier_classes = counts.by_class(db, Counted.VIEWS, 0).keys()
 
@@ -81,6 +83,7 @@ class LearnCall:
             in_batches(frames, store, is_stream=source.is_stream)
         finally:
             self._release()
+        self._result.failed += _clash_messages(self._clashes, source)
         if self._result.failed:
             raise LearnError(self._result)
         return self._result
@@ -120,10 +123,7 @@ class LearnCall:
         if verdict is _Verdict.NEW:
             self._result.learned += 1
         elif verdict is _Verdict.OTHER_CLASS:
-            self._result.failed.append(
-                f"{item.description} was learned before as {earlier_key!r}, and an image has one "
-                "class. To change it, use `correct`."
-            )
+            self._clashes.append((item, earlier_key))
         elif verdict is _Verdict.NOT_PRIVATE:
             self._result.failed.append(
                 f"{item.description} has been shared already, so it cannot be private. To withdraw "
@@ -215,6 +215,23 @@ class LearnCall:
             for new, other in zip(judged, others, strict=True)
             if other
         ]
+
+
+def _clash_messages(clashes: list[tuple[Item, str | None]], source: FrameSource) -> list[str]:
+    """Give a message for each image, or one for all rows, since coarse rows are often equal."""
+    if clashes and isinstance(source, FeatureFrames):
+        item, key = clashes[0]
+        return [
+            f"Equal rows count once, and have one class. {len(clashes):,} of these equal a row of "
+            f"another class, such as row {item.position}, which was learned before as {key!r}. If "
+            "that label was wrong, use `correct_features`. Otherwise the columns cannot tell these "
+            "classes apart."
+        ]
+    return [
+        f"{item.description} was learned before as {key!r}, and an image has one class. To change "
+        "it, use `correct`."
+        for item, key in clashes
+    ]
 
 
 def again(frame: Frame, known: KnownImage | None) -> NewFrame:

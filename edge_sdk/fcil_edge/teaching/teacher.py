@@ -72,10 +72,10 @@ class Teacher:
 
     def vectors(self, vectors: Any, labels: Any) -> FrameSource:
         store = self._store
-        rows = arguments.vectors(vectors, store.fleet.vector_length)
+        fleet = store.fleet
+        rows, columns = arguments.vectors(vectors, fleet.vector_length, fleet.vector_columns)
         names = arguments.label_names(labels, rows, len(rows))
-        # Another thread may have settled another length since.
-        rows = arguments.vectors(rows, vector_space.settle_length(store, rows.shape[1]))
+        vector_space.settle_shape(store, rows.shape[1], columns)
         return FeatureFrames({store.fleet.space or "": rows}, names)
 
     def _other_extractor(self, current: Extractor) -> Extractor | None:

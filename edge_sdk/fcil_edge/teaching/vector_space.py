@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from fcil_edge.storage import classes
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.teaching.tables import Columns
 from fcil_proto.errors import ExtractorError, InputError
 from fcil_proto.messages import ExtractorFile
 from fcil_proto.vectors import vector_name
@@ -19,7 +20,7 @@ def use_space(store: DeviceStore, space: str) -> None:
                 f"{store.folder} holds {_described(store.fleet.space)}, not {_described(space)}. "
                 "Two embeddings cannot mix, so use another state folder."
             )
-        store.save_fleet(replace(store.fleet, space=space, vector_length=None))
+        store.save_fleet(replace(store.fleet, space=space, vector_length=None, vector_columns=None))
 
 
 def join_fleet(store: DeviceStore, file: ExtractorFile) -> None:
@@ -39,15 +40,24 @@ def join_fleet(store: DeviceStore, file: ExtractorFile) -> None:
             "so it shares nothing. Check the embedding, and use a new state folder."
         )
     with store.transaction():
-        store.save_fleet(replace(store.fleet, vector_length=file.dim))
+        columns = store.fleet.vector_columns if length == file.dim else None
+        store.save_fleet(replace(store.fleet, vector_length=file.dim, vector_columns=columns))
 
 
-def settle_length(store: DeviceStore, length: int) -> int:
-    """The length of the device's vectors, which becomes `length` if it is not known yet."""
+def settle_shape(store: DeviceStore, length: int, columns: Columns | None) -> None:
+    """Have the first rows set the vectors' length, and the first table their columns' names."""
     with store.transaction():
-        settled = store.fleet.vector_length or length
-        store.save_fleet(replace(store.fleet, vector_length=settled))
-    return settled
+        fleet = store.fleet
+        settled = replace(
+            fleet,
+            vector_length=fleet.vector_length or length,
+            vector_columns=fleet.vector_columns or columns,
+        )
+        if settled.vector_length != length or columns not in (None, settled.vector_columns):
+            raise InputError("Another thread has just taught vectors with other columns.")
+        if settled != fleet:
+            with store.changing_predictions():
+                store.save_fleet(settled)
 
 
 def _has_learned(store: DeviceStore) -> bool:

@@ -26,7 +26,7 @@ def test_labels_and_devices_become_text(tmp_path, kind):
         ({"test_x": np.full((80, 8), np.nan)}, r"test_x\[0, 0\] is nan"),
         ({"test_x": np.full((80, 8), 1e300)}, r"at most 1e\+06"),
         ({"train_y": np.zeros(3, int)}, "train_y must have one value for each of the 240"),
-        ({"train_y": np.full(240, 0.5)}, "train_y must be whole numbers or text"),
+        ({"train_y": np.full(240, 0.5)}, "train_y .* text or a whole number, not 0.5"),
         ({"train_y": np.full(240, " ")}, "train_y holds a bad name"),
         ({"train_device": np.zeros(3, int)}, "train_device must have one value"),
         ({"test_y": np.full(80, 9)}, "'9' but no training"),

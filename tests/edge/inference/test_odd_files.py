@@ -1,10 +1,9 @@
-"""Odd but common files give the picture or the real cause, and nothing is printed or warned."""
+"""Odd but common files give the picture or the real cause, and only Pillow may warn."""
 
-import contextlib
-import io
+import subprocess
+import sys
 import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -22,6 +21,7 @@ HUGE = zlib.compress(bytes(2**21))
 
 @pytest.fixture(autouse=True)
 def _silent(capfd, caplog, recwarn):
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # As docs/extractors.md has it.
     yield
     assert (*capfd.readouterr(), caplog.get_records("call"), recwarn.list) == ("", "", [], [])
 
@@ -80,7 +80,7 @@ def test_jpeg_metadata_cannot_hide_the_picture(marker, data):
     assert_shows(clean[:2] + segment + clean[2:], clean)
 
 
-def test_a_large_jpeg_gives_no_warning(monkeypatch):
+def test_a_jpeg_that_pillow_finds_large_is_read(monkeypatch):
     clean = saved(PHOTO, "JPEG")
     expected = prepare(clean, SIZE)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", SIZE * SIZE - 1)
@@ -121,24 +121,27 @@ def test_a_closed_image_is_called_closed(kind, tmp_path):
                 read(image)
 
 
-def test_only_our_own_reading_is_silenced(capfd):
-    warning = saved(PHOTO, "JPEG", exif=CUT_SHORT)
-    printing = tiff(RGB, 2, tags={259: 8})  # It claims to be compressed.
+def test_the_hosts_pillow_is_left_as_it_was():
+    script = """
+import ctypes, sys, warnings
+from PIL import Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin, _imaging
 
-    def read(_):
-        prepare(warning, SIZE)
-        with pytest.raises(ImageError, match="damaged"):
-            prepare(printing, SIZE)
+def libtiff_handler():
+    set_handler = ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler
+    set_handler.restype, set_handler.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    set_handler(handler := set_handler(None))
+    return handler
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        filters = list(warnings.filters)
-        with ThreadPoolExecutor(3) as pool:
-            ours = pool.map(read, range(200))
-            for _ in range(50):
-                Image.open(io.BytesIO(warning))
-                with contextlib.suppress(OSError):
-                    Image.open(io.BytesIO(printing)).load()
-                assert warnings.filters == filters
-            list(ours)
-    assert [item.filename.endswith("TiffImagePlugin.py") for item in caught] == [True] * 50
-    assert capfd.readouterr().err.count("ZIPDecode: Decoding error at scanline 0") == 50
+before = libtiff_handler()
+from fcil_edge import Device
+readers = Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
+assert all(vars(reader).get("warnings", warnings) is warnings for reader in readers)
+assert libtiff_handler() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_warning_that_the_host_makes_an_error_is_not_called_damage(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", SIZE * SIZE - 1)
+    with warnings.catch_warnings(action="error"), pytest.raises(ImageError, match="filters"):
+        prepare(saved(PHOTO, "JPEG"), SIZE)

@@ -33,7 +33,7 @@ def test_printing_does_not_disturb_the_answers():
 def test_an_error_is_raised_here_with_its_traceback():
     with holding("fcil_proto.names") as worker:
         with pytest.raises(InputError, match="must be text") as raised:
-            call(worker, "clean_name", 3)
+            call(worker, "clean_name", 0.5)
         assert "clean_name" in raised.value.__notes__[0]
         assert call(worker, "clean_name", " cat ") == "cat"
     with holding("no_such_module") as worker, pytest.raises(ModuleNotFoundError):

@@ -11,9 +11,10 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from fcil_edge.inference.decoding import tiff
-from fcil_edge.inference.decoding.limits import check_area
+from fcil_edge.inference.decoding.memory import Turn
 from fcil_edge.inference.decoding.metadata import without_metadata
 from fcil_edge.inference.decoding.picture import DeepPixels, Picture
+from fcil_edge.inference.decoding.truncation import load_whole
 from fcil_proto.errors import FcilError, ImageError, MissingExtraError
 
 SUFFIXES = frozenset(
@@ -51,11 +52,11 @@ def open_image(file: BinaryIO) -> Image.Image:
         ) from None
 
 
-def decode_file(file: BinaryIO, size: int) -> Picture:
+def decode_file(file: BinaryIO, size: int, turn: Turn) -> Picture:
     """The first frame. A large JPEG is reduced, but stays at least twice `size` pixels a side."""
     try:
-        return _decode(file, size)
-    except FcilError:
+        return _decode(file, size, turn)
+    except (FcilError, MemoryError):
         raise
     except Exception:
         # Pillow also parses profiles and comments, and fails at a large or damaged one.
@@ -64,10 +65,10 @@ def decode_file(file: BinaryIO, size: int) -> Picture:
         bare = without_metadata(content)
         if bare == content:
             raise
-    return _decode(io.BytesIO(bare), size)
+    return _decode(io.BytesIO(bare), size, turn)
 
 
-def decode_image(image: Image.Image) -> Picture:
+def decode_image(image: Image.Image, turn: Turn) -> Picture:
     """A caller's PIL image, at its current frame."""
     if _is_closed(image):
         raise ImageError(
@@ -76,8 +77,8 @@ def decode_image(image: Image.Image) -> Picture:
     if isinstance(image, TiffImageFile):
         tiff.check_layout(image.tag_v2)
     if _loses_bits_on_loading(image) and image.tell() == 0:
-        return decode_file(image.fp, max(image.size))  # type: ignore[attr-defined]
-    return _load(image)
+        return decode_file(image.fp, max(image.size), turn)  # type: ignore[attr-defined]
+    return _load(image, turn)
 
 
 def _open_heic(file: BinaryIO) -> Image.Image:
@@ -90,22 +91,22 @@ def _open_heic(file: BinaryIO) -> Image.Image:
     return reader(file)
 
 
-def _decode(file: BinaryIO, size: int) -> Picture:
+def _decode(file: BinaryIO, size: int, turn: Turn) -> Picture:
     image = open_image(file)
     if image.format in ("JPEG", "MPO"):
         # Decode at 1/2, 1/4 or 1/8 scale, but leave the resize a factor of two to smooth.
         image.draft(None, (2 * size, 2 * size))
     if not _loses_bits_on_loading(image):
-        return _load(image)
-    check_area(*image.size)
+        return _load(image, turn)
+    turn.take(*image.size)
     if image.format == "PPM":
         return Picture(_deep_ppm(image, file))
     return Picture(_sixteen_bit_colour(image, file), _orientation(image))
 
 
-def _load(image: Image.Image) -> Picture:
-    check_area(*image.size)
-    image.load()
+def _load(image: Image.Image, turn: Turn) -> Picture:
+    turn.take(*image.size)
+    load_whole(image)
     is_deep = image.mode.startswith(("I", "F"))
     return Picture(_deep_grey(image) if is_deep else image, _orientation(image))
 
@@ -154,6 +155,7 @@ def _deep_ppm(image: Any, file: BinaryIO) -> DeepPixels:
 
 def _sixteen_bit_colour(image: Any, file: BinaryIO) -> DeepPixels:
     layout, *_ = _decoder_arguments(image.tile[0])
+    load_whole(image)
     high = np.asarray(image)
     again: Any = open_image(file)
     for index, tile in enumerate(again.tile):

@@ -1,0 +1,106 @@
+"""Loading an image so that a file that was cut short fails, and is not filled with grey.
+
+libjpeg fills in what is missing before an end marker, and small cameras put one after a frame that
+has overrun their buffer. Pillow fills in any file once the host app sets `LOAD_TRUNCATED_IMAGES`.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageFile
+
+from fcil_proto.errors import ImageError
+
+# ITU-T T.81, B.1.1. In coded data, 0xFF is followed by zero, by a restart marker or by more fill.
+_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")
+_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _SCAN, _END = (0xC0, 0xC1), 0xC2, 0xDA, 0xD9
+_COEFFICIENTS = 64
+_LOOKAHEAD = b"\xff\x00" * 8
+"""libjpeg reads up to eight bytes ahead. These are all ones, which is no Huffman code."""
+
+
+class _Segment(NamedTuple):
+    """`start` is the position of its marker, and `end` the first after its header."""
+
+    kind: int
+    header: bytes
+    start: int
+    end: int
+
+
+def load_whole(image: Image.Image) -> None:
+    """Load the pixels. Raises ImageError if the file ends before they do."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
+        image.load()
+        return
+    read: Callable[[int], bytes] = getattr(image, "load_read", image.fp.read)
+    if image.tile[0].codec_name == "jpeg" and image.format in ("JPEG", "MPO"):
+        image.fp.seek(image.tile[0].offset)
+        # All at once, since Pillow asks for no more bytes than the file has.
+        chunks = [b"", _without_false_end(image.fp.read())]
+
+        def read(size: int) -> bytes:
+            return chunks.pop()
+
+    def read_more(size: int) -> bytes:
+        try:
+            data = read(size)
+        except (IndexError, struct.error):  # A PNG file ends within a chunk's header.
+            data = b""
+        if not data:
+            raise _truncated()
+        return data
+
+    hooked: Any = image
+    hooked.load_read = read_more  # Pillow's hook for a format's own way of reading.
+    try:
+        image.load()
+    finally:
+        del hooked.load_read
+
+
+def _without_false_end(jpeg: bytes) -> bytes:
+    """Return bytes for which the decoder asks for more, if the picture in them is not whole."""
+    segments = list(_segments(jpeg))
+    kinds = (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME)
+    frame = next((segment for segment in segments if segment.kind in kinds), None)
+    scans = [segment for segment in segments if segment.kind == _SCAN]
+    if frame is None or not scans:
+        return jpeg
+    components, is_progressive = frame.header[5], frame.kind == _PROGRESSIVE_FRAME
+    if is_progressive or scans[0].header[0] < components:
+        # The decoder reads several scans up to the end marker, so that has to stay.
+        finished = {pair for scan in scans for pair in _finished_by(scan.header, is_progressive)}
+        if len(finished) < components * _COEFFICIENTS:
+            raise _truncated()
+        return jpeg
+    following = next((segment for segment in segments if segment.start >= scans[0].end), None)
+    # With no marker after them, zeros are the unwritten part of a file or of a buffer.
+    return (jpeg[: following.start] if following else jpeg.rstrip(b"\0")) + _LOOKAHEAD
+
+
+def _segments(jpeg: bytes) -> Iterator[_Segment]:
+    position = 0
+    while marker := _MARKER.search(jpeg, position):
+        kind, after = marker[1][0], marker.end()
+        position = after + int.from_bytes(jpeg[after : after + 2])
+        yield _Segment(kind, jpeg[after + 2 : position], marker.start(), position)
+        if kind == _END:
+            return
+
+
+def _finished_by(scan: bytes, is_progressive: bool) -> list[tuple[int, int]]:
+    """List each component and coefficient of which a scan has the last bit (T.81, B.2.3)."""
+    if not scan or len(scan) != 4 + 2 * scan[0]:
+        raise _truncated()
+    first, last, bits = scan[-3:] if is_progressive else (0, _COEFFICIENTS - 1, 0)
+    coefficients = range(0) if bits & 0x0F else range(first, last + 1)
+    return [(component, index) for component in scan[1:-3:2] for index in coefficients]
+
+
+def _truncated() -> ImageError:
+    return ImageError(
+        "it is truncated or damaged: its data ends before its picture does. Replace or remove it."
+    )
