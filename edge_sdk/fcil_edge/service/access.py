@@ -47,7 +47,7 @@ class Access:
     _codes: dict[str, float] = field(default_factory=dict, repr=False)
     """When the code of each unused page link expires. Until then it serves as the token does."""
 
-    def check_site(self, headers: Mapping[str, str]) -> None:
+    def check_host(self, headers: Mapping[str, str]) -> None:
         """Refuse another site's pages, even if its name has been pointed at this machine.
 
         The port is not compared, since a tunnel or a container may map it to another.
@@ -60,11 +60,21 @@ class Access:
                 f"This service does not answer to the host {authority[:100]!r}. If that is its "
                 "name, start it with --allow-host NAME.",
             )
+
+    def check_origin(self, headers: Mapping[str, str]) -> None:
+        """Refuse other sites' pages. Only a browser sets `Sec-Fetch-Site`, and no page can."""
+        origin, authority = headers.get("Origin"), headers.get("Host", "").lower()
+        if origin is None or headers.get("Sec-Fetch-Site") == "same-origin":
+            return
         # Without TLS of its own, it may be behind a proxy that has.
         schemes = ["https"] if self.has_tls else ["http", "https"]
-        origin = headers.get("Origin")
-        if origin is not None and origin not in [f"{scheme}://{authority}" for scheme in schemes]:
-            raise RequestError("bad_origin", "Pages from other sites may not call this service.")
+        if origin not in [f"{scheme}://{authority}" for scheme in schemes]:
+            raise RequestError(
+                "bad_origin",
+                f"The page is at {origin[:100]}, but its request names the host {authority}. Pages "
+                "from other sites may not call this service. A proxy must pass `Host` on "
+                "unchanged: in nginx, `proxy_set_header Host $http_host`.",
+            )
 
     def _answers_to(self, host: str) -> bool:
         # Only a name can be pointed here by someone else, so any address of this machine will do.

@@ -22,6 +22,7 @@ STATUS_OF_CODE = {
     "sync_failed": HTTPStatus.BAD_GATEWAY,
     "bad_extractor": HTTPStatus.SERVICE_UNAVAILABLE,
     "bad_state": HTTPStatus.SERVICE_UNAVAILABLE,
+    "busy": HTTPStatus.SERVICE_UNAVAILABLE,
     "sync_timeout": HTTPStatus.GATEWAY_TIMEOUT,
 }
 _CODE_OF_ERROR: dict[type, str] = {

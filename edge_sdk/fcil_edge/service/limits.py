@@ -11,6 +11,15 @@ FORM_PARTS = 4 * IMAGES
 BODY_SECONDS = 60
 """For a body to arrive."""
 CALLS_AT_ONCE = 4
-"""Of one operation, which bounds the bodies in memory. Later ones wait their turn, unread."""
+"""Of one operation. Later ones wait their turn."""
+BODIES_IN_MEMORY = 3
+"""When one operation's bodies take as much as this many of the largest, only one more is read."""
+OPEN_CALLS = 256
+"""Calls that are being read, are waiting or are running."""
+IDLE_CONNECTIONS = 384
+"""With `OPEN_CALLS`, it leaves a process that may open 1,024 files enough for the rest."""
+ADDRESS_BYTES = 64 * 2**10
+"""The path and the query, which may have a label for each image."""
+HEADER_BYTES = 8 * 2**10
 SYNC_SECONDS = 600
 """The longest `timeout` of a sync."""

@@ -42,7 +42,9 @@ def describe() -> _Json:
             "version": version("fcil"),
             "description": "Teach one device of a fleet, and have it name images or vectors.",
         },
-        "servers": [{"url": "/"}],
+        "servers": [
+            {"url": "."}
+        ],  # Relative to this document, which a proxy may serve under a path.
         "security": [{"token": []}],
         "paths": paths | {"/healthz": {"get": _HEALTH}},
         "components": {

@@ -8,6 +8,7 @@ from pathlib import Path
 from fcil_edge.device import Device
 from fcil_edge.service.credentials import TOKEN_FILE
 from fcil_edge.service.server import Service, Settings, serving, stop_signal
+from fcil_proto.files import raise_descriptor_limit
 
 _NO_FLEET = (
     "It has joined no fleet. To share what it learns, add --join CODE. To learn alone, it needs "
@@ -26,6 +27,7 @@ def serve(device: Device, state: Path, settings: Settings) -> None:
                 print(_NO_FLEET, flush=True)
             await stop.wait()
 
+    raise_descriptor_limit()
     asyncio.run(until_stopped())
 
 

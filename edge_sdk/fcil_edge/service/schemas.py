@@ -10,7 +10,8 @@ from fcil_edge.teaching.results import Addition, Progress, Synced
 from fcil_learning.predicting.classifier import Prediction
 
 Labels: TypeAlias = Annotated[
-    str | list[str], Meta(description="One class name for all, or one for each, in order.")
+    str | int | list[str | int],
+    Meta(description="One class name for all, or one for each, in order."),
 ]
 Subject: TypeAlias = Annotated[
     str | None, Meta(description="All images with this text show one thing, and are one view.")
@@ -25,7 +26,8 @@ AdditionNumber: TypeAlias = Annotated[
 Top: TypeAlias = Annotated[int, Meta(ge=1, description="How many labels `top` has at most.")]
 Classes: TypeAlias = Annotated[str | list[str] | None, Meta(description="Choose among these only.")]
 Rows: TypeAlias = Annotated[
-    list[list[float]], Meta(min_length=1, description="Rows [N, dim] in the fleet's feature space.")
+    list[list[float] | float],
+    Meta(min_length=1, description="Rows [N, dim], or one row, in the fleet's feature space."),
 ]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=limits.SYNC_SECONDS, description="In seconds.")]
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
+import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +14,10 @@ from pathlib import Path
 from aiohttp import web
 
 from fcil_edge.device import Device
-from fcil_edge.service import tls
+from fcil_edge.service import limits, tls
 from fcil_edge.service.access import Access, host_name
 from fcil_edge.service.app import make_app
+from fcil_edge.service.connections import HttpConnection, Listener
 from fcil_edge.service.credentials import load_token
 from fcil_proto.errors import InputError
 from fcil_proto.joincode import address_of, host_and_port, is_loopback
@@ -23,6 +26,8 @@ from fcil_proto.sockets.binding import bind
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LOOPBACK_HOSTS = frozenset(["localhost", "127.0.0.1", "::1"])
 _IDLE_SECONDS = 120
+_ACCEPTS = 16
+"""Connections accepted in one pass of the loop. Those that give way take a few passes to close."""
 _STOP_SECONDS = 2
 """aiohttp waits this long for requests to end, twice over. A container gets 10 s to stop."""
 
@@ -58,8 +63,8 @@ async def serving(device: Device, state: Path, settings: Settings) -> AsyncItera
         InputError: The address, a host or the certificate cannot be used.
         StateError: The token's file is damaged.
     """
-    with bind(settings.listen, "--listen") as listening:
-        bound_to, port = listening.getsockname()[:2]
+    with Listener(bind(settings.listen, "--listen")) as listener:
+        bound_to, port = listener.getsockname()[:2]
         host = host_name(_LOOPBACK_OF_WILDCARD.get(bound_to, host_and_port(settings.listen)[0]))
         hosts = _LOOPBACK_HOSTS | {host, *map(host_name, settings.hosts)}
         context, certificate = _given_context(settings), None
@@ -67,21 +72,35 @@ async def serving(device: Device, state: Path, settings: Settings) -> AsyncItera
             context = tls.self_signed_context(state, hosts)
             certificate = state / tls.CERTIFICATE_FILE
         access = Access(load_token(state), hosts, has_tls=context is not None)
-        runner = web.AppRunner(
-            make_app(device, access),
-            access_log=None,
-            logger=_silent_logger(),
-            auto_decompress=False,
-            keepalive_timeout=_IDLE_SECONDS,
-            shutdown_timeout=_STOP_SECONDS,
-        )
+        runner = web.AppRunner(make_app(device, access, listener), shutdown_timeout=_STOP_SECONDS)
         await runner.setup()
         try:
-            await web.SockSite(runner, listening, ssl_context=context).start()
-            url = f"{'https' if context else 'http'}://{address_of(host, port)}"
-            yield Service(url, access, certificate)
+            with contextlib.closing(await _listen(runner, listener, context)):
+                url = f"{'https' if context else 'http'}://{address_of(host, port)}"
+                yield Service(url, access, certificate)
         finally:
             await runner.cleanup()
+
+
+async def _listen(
+    runner: web.AppRunner, listener: Listener, context: ssl.SSLContext | None
+) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    assert runner.server is not None
+    connection = functools.partial(
+        HttpConnection,
+        runner.server,
+        loop=loop,
+        access_log=None,
+        logger=_silent_logger(),
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_SECONDS,
+        max_line_size=limits.ADDRESS_BYTES,
+        max_field_size=limits.HEADER_BYTES,
+    )
+    server = await loop.create_server(connection, sock=listener, ssl=context, backlog=_ACCEPTS)
+    listener.listen(socket.SOMAXCONN)
+    return server
 
 
 def _given_context(settings: Settings) -> ssl.SSLContext | None:

@@ -18,7 +18,7 @@ EXTRACTOR_SECONDS = 600
 """The default wait for the extractor, in a call that needs it."""
 
 Images = Iterable[ImageSource] | ImageSource
-Labels = Iterable[str] | str
+Labels = Iterable[str | int] | str | int
 
 
 class TeachingCalls(ABC):

@@ -54,6 +54,14 @@ def test_origins(client):
         assert "Access-Control-Allow-Origin" not in reply.headers
 
 
+def test_a_proxy_that_changes_the_host_is_named_unless_the_browser_vouches(client):
+    changed = {"Host": "localhost", "Origin": "https://localhost:8443"}
+    assert client.send("GET", "/main.js", headers=changed).status == 200
+    assert "Host $http_host" in status(client, **changed).json["message"]
+    for site, expected in ("same-origin", 200), ("same-site", 403), ("cross-site", 403):
+        assert status(client, **changed, **{"Sec-Fetch-Site": site}).status == expected
+
+
 def test_the_token_is_made_once_and_is_the_owners(alone, state):
     file = state / "service-token"
     with served(alone, state) as first:

@@ -1,5 +1,9 @@
+import base64
 import contextlib
+import json
+import socket
 import sys
+from urllib.parse import urlencode
 
 import pytest
 
@@ -7,6 +11,7 @@ from fcil_edge.service import limits
 from service_support import FORM, form, photos
 
 (CAT,) = photos("cat", 1)
+BASE64 = base64.b64encode(CAT).decode()
 ROW = "[[" + ",".join(["0.5"] * 64) + "]]"
 
 
@@ -29,7 +34,22 @@ ROW = "[[" + ",".join(["0.5"] * 64) + "]]"
         ("learn?label=cat", CAT, FORM, "malformed"),
         ("learn?label=cat", form([CAT]), {"Content-Type": "multipart/form-data"}, "boundary"),
         ("learn?label=cat", form([CAT]).replace(b'"image"', b'"file"'), FORM, "not in 'file'"),
-        ("learn", form([CAT], label="cat").replace(b"\ncat", b"\n\xff"), FORM, "utf-8"),
+        (
+            "learn",
+            form([CAT], label="cat").replace(b"\ncat", b"\n\xff"),
+            FORM,
+            "'label' is not UTF-8",
+        ),
+        ("learn", form([CAT]).replace(b'"image"; filename="0.png"', b'"file"'), FORM, "`image`"),
+        ("learn?label=cat", BASE64, {}, "base64"),
+        ("learn?label=cat", urlencode({"image": BASE64}), {}, "base64"),
+        (
+            "learn?label=cat",
+            f'{{"image": "{BASE64}"}}',
+            {"Content-Type": "application/json"},
+            "base64",
+        ),
+        ("learn?label=cat", form(image=f"data:image/png;base64,{BASE64}"), FORM, "data URL"),
         ("predict", form([CAT, CAT]), FORM, "one image at a time"),
         ("predict?top=0", CAT, {}, "top"),
         ("sync?timeout=nan", b"", {}, "timeout"),
@@ -42,7 +62,7 @@ ROW = "[[" + ",".join(["0.5"] * 64) + "]]"
         ("learn-features?label=a", b'{"features": [[1, 2]]}', {}, "(N, 64)"),
         ("learn-features?label=a", b'{"features": [[1, 2], [3]]}', {}, "(N, 64)"),
         ("learn-features?label=a", f'{{"features": {ROW.replace("0.5", "1e99")}}}', {}, "past"),
-        ("learn-features", f'{{"label": 7, "features": {ROW}}}', {}, "label"),
+        ("learn-features", f'{{"label": 7.5, "features": {ROW}}}', {}, "label"),
         ("learn-features", f'{{"label": "a", "private": null, "features": {ROW}}}', {}, "private"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
@@ -52,6 +72,38 @@ def test_bad_input_names_its_cause_and_teaches_nothing(client, alone, path, body
     assert reply.failure == (400, "bad_input")
     assert cause in reply.json["message"]
     assert alone.progress() == {}
+
+
+@pytest.mark.parametrize(
+    "name", ["a;b.jpg", "a;b;c.jpg", "a; name=b.jpg", "été 猫.jpg", "5%22.jpg"]
+)
+@pytest.mark.filterwarnings("ignore::aiohttp.BadContentDispositionHeader")
+def test_a_file_may_have_any_name(client, name):
+    body = form([b"no image", CAT]).replace(b"0.png", name.encode())
+    reply = client.send("POST", "/v1/learn?label=cat", body, FORM).json
+    assert reply["result"]["learned"] == 1
+    assert f"Cannot read {name}:" in reply["message"]
+
+
+def test_one_row_and_a_whole_number_as_its_label(client):
+    (row,) = json.loads(ROW)
+    assert client.post("learn-features", features=row, label=7).json["learned"] == 1
+    assert client.post("predict-features", features=row).json["predictions"][0]["label"] == "7"
+
+
+def test_a_label_for_each_of_400_images_fits_the_query(client):
+    labels = ["a tabby cat on a mat"] * 400
+    assert client.upload("learn", [CAT] * 400, label=labels).json["duplicates"] == 399
+    reply = client.upload("learn", [CAT], label=labels * 10)
+    assert reply.failure == (413, "too_large")
+    assert "in the form" in reply.json["message"]
+
+
+def test_what_is_not_http_gets_a_failure_too(client):
+    with socket.create_connection(client.address, 30) as link:
+        link.sendall(b"POST /v1/learn?label=red fox HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        reply = json.loads(link.makefile("rb").read().partition(b"\r\n\r\n")[2])
+    assert "Percent-encode spaces" in reply["message"]
 
 
 def reply_to_headers_alone(client, path, length):

@@ -4,17 +4,20 @@ libjpeg fills in what is missing before an end marker, and small cameras put one
 has overrun their buffer. Pillow fills in any file once the host app sets `LOAD_TRUNCATED_IMAGES`.
 """
 
-import re
 import struct
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageFile
 
 from fcil_proto.errors import ImageError
 
 # ITU-T T.81, B.1.1. In coded data, 0xFF is followed by zero, by a restart marker or by more fill.
-_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")
+_IS_MARKER = ~np.isin(np.arange(256), [0x00, 0x01, *range(0xD0, 0xD9), 0xFF])
+_SEARCH_BYTES = 2**16
+_MOST_SEGMENTS = 10_000
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _SCAN, _END = (0xC0, 0xC1), 0xC2, 0xDA, 0xD9
 _COEFFICIENTS = 64
 _LOOKAHEAD = b"\xff\x00" * 8
@@ -63,7 +66,7 @@ def load_whole(image: Image.Image) -> None:
 
 def _without_false_end(jpeg: bytes) -> bytes:
     """Return bytes for which the decoder asks for more, if the picture in them is not whole."""
-    segments = list(_segments(jpeg))
+    segments = list(islice(_segments(jpeg), _MOST_SEGMENTS))
     kinds = (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME)
     frame = next((segment for segment in segments if segment.kind in kinds), None)
     scans = [segment for segment in segments if segment.kind == _SCAN]
@@ -83,12 +86,23 @@ def _without_false_end(jpeg: bytes) -> bytes:
 
 def _segments(jpeg: bytes) -> Iterator[_Segment]:
     position = 0
-    while marker := _MARKER.search(jpeg, position):
-        kind, after = marker[1][0], marker.end()
-        position = after + int.from_bytes(jpeg[after : after + 2])
-        yield _Segment(kind, jpeg[after + 2 : position], marker.start(), position)
+    while (start := _next_marker(jpeg, position)) is not None:
+        kind, position = jpeg[start + 1], start + 2 + int.from_bytes(jpeg[start + 2 : start + 4])
+        yield _Segment(kind, jpeg[start + 4 : position], start, position)
         if kind == _END:
             return
+
+
+def _next_marker(jpeg: bytes, position: int) -> int | None:
+    """Search with NumPy, since a regular expression adds a sixth to a large photo's decoding."""
+    if position + 1 < len(jpeg) and jpeg[position] == 0xFF and _IS_MARKER[jpeg[position + 1]]:
+        return position
+    for start in range(position, len(jpeg), _SEARCH_BYTES):
+        block = np.frombuffer(jpeg, np.uint8)[start : start + _SEARCH_BYTES + 1]
+        candidates = np.flatnonzero(block[:-1] == 0xFF)
+        if (found := candidates[_IS_MARKER[block[candidates + 1]]]).size:
+            return start + int(found[0])
+    return None
 
 
 def _finished_by(scan: bytes, is_progressive: bool) -> list[tuple[int, int]]:
