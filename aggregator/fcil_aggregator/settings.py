@@ -81,9 +81,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
 def make_settings(values: dict[str, Any], source: str = "The settings") -> Settings:
     """Check `values`. `source` names them in an error."""
     for key in values.keys() - set(Settings.__struct_fields__):
-        similar = difflib.get_close_matches(key, Settings.__struct_fields__, n=1)
-        hint = f"Did you mean {similar[0]!r}?" if similar else "docs/serving.md lists the keys."
-        raise InputError(f"{source}: {key!r} is not a setting. {hint}")
+        raise InputError(f"{source}: {key!r} is not a setting. {_hint(key)}")
     try:
         settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
@@ -96,6 +94,17 @@ def make_settings(values: dict[str, Any], source: str = "The settings") -> Setti
     except InputError as error:
         raise type(error)(f"{source}: {error}") from error
     return settings
+
+
+def _hint(key: str) -> str:
+    if similar := difflib.get_close_matches(key.lower(), Settings.__struct_fields__, 1, 0.75):
+        return f"Did you mean {similar[0]!r}?"
+    if any(word in key.lower() for word in ("mask", "priva", "secure", "noise")):
+        return (
+            "A fleet is masked by `helper`, a code from `aggregator helper pair`, and `epsilon` "
+            "adds noise. See docs/privacy.md."
+        )
+    return "docs/serving.md lists the keys."
 
 
 def read_values(file: Path) -> dict[str, Any]:

@@ -15,7 +15,8 @@ const SILENT_MILLISECONDS = 30_000;
 
 /** @returns {{url: string, secret: Uint8Array, authority: Uint8Array, hostname: string}} */
 export function parseJoinCode(text) {
-  const code = text.trim();
+  // It may have been pasted with quotes, line breaks or a `NAME=`.
+  const code = new RegExp(`${PREFIX}[\\w-]+`).exec(text.replace(/\s/g, ""))?.[0] ?? "";
   const bytes = Buffer.from(code.slice(PREFIX.length), "base64url");
   const body = bytes.subarray(0, -CHECKSUM_BYTES);
   if (!code.startsWith(PREFIX) || !body.length || crc32(body) !== bytes.readUInt32BE(body.length)) {

@@ -1,9 +1,13 @@
 // A device's files. A write is whole and on disk before it returns, and only the owner can read it.
 
 import fs from "node:fs";
+import net from "node:net";
 import path from "node:path";
 
 import { decode, encode } from "@msgpack/msgpack";
+
+const NAME_PREFIXES = { linux: "\0", android: "\0", win32: "\\\\.\\pipe\\" };
+const O_EXLOCK = 0x20; // Of macOS and the BSDs.
 
 /** The stored value, or null if there is none. */
 export function read(folder, name) {
@@ -24,30 +28,37 @@ export function write(folder, name, value) {
 
 /**
  * Makes the folder if need be, and reserves it: two writers could put one vector in two groups.
+ * The operating system holds the reservation, and ends it with the process, however that stops.
  * @returns {() => void} Releases it.
  */
 export function lock(folder) {
   fs.mkdirSync(folder, { recursive: true, mode: 0o700 });
-  // Each process announces itself before it looks for others, so two cannot miss each other.
-  const own = `lock-${process.pid}`;
-  const remove = (name) => fs.rmSync(path.join(folder, name), { force: true });
-  fs.writeFileSync(path.join(folder, own), "", { mode: 0o600 });
-  for (const name of fs.readdirSync(folder)) {
-    const pid = /^lock-(\d+)$/.exec(name)?.[1];
-    if (!pid || name === own) continue;
-    if (isRunning(Number(pid))) {
-      remove(own);
-      throw new Error(`${folder} is in use by process ${pid}.`);
-    }
-    remove(name);
-  }
-  return () => remove(own);
+  const release = process.platform in NAME_PREFIXES ? holdName(folder) : holdFile(folder);
+  if (!release) throw new Error(`${folder} is in use by another device.`);
+  return release;
 }
 
-function isRunning(pid) {
+/** Node has no file locks on Linux. A socket's name, like a pipe's on Windows, has one owner. */
+function holdName(folder) {
+  const { dev, ino } = fs.statSync(folder, { bigint: true });
+  const server = net.createServer((socket) => socket.destroy());
+  server.on("error", () => {}); // `listening` has told of it by then.
+  server.listen({ path: `${NAME_PREFIXES[process.platform]}fcil-${dev}-${ino}`, exclusive: true });
+  server.unref();
+  return server.listening ? () => server.close() : null;
+}
+
+function holdFile(folder) {
+  const { O_CREAT, O_NONBLOCK } = fs.constants;
+  let descriptor;
   try {
-    return process.kill(pid, 0); // Signal 0 only asks.
+    descriptor = fs.openSync(path.join(folder, "lock"), O_CREAT | O_NONBLOCK | O_EXLOCK, 0o600);
   } catch (error) {
-    return error.code !== "ESRCH";
+    if (error.code === "EAGAIN") return null;
+    throw error;
   }
+  return () => {
+    if (descriptor !== null) fs.closeSync(descriptor);
+    descriptor = null;
+  };
 }

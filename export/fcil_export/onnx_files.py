@@ -1,9 +1,11 @@
 """Reading a user's ONNX model, and bringing it to a form that every device can run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 import onnx.inliner
+from google.protobuf.message import Message
 from onnx import TensorProto, external_data_helper, numpy_helper, version_converter
 
 from fcil_export.graphs import OPSET
@@ -26,7 +28,7 @@ def read_model(source: Path) -> onnx.ModelProto:
         raise InputError(f"Cannot read {source} as an ONNX model: {first_line(error)}.") from error
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
         raise InputError(f"{source} is an extractor already. Use it as it is.")
-    for tensor in external_data_helper._get_all_tensors(model):
+    for tensor in _tensors(model):
         if external_data_helper.uses_external_data(tensor):
             _read_weights(tensor, source)
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -37,6 +39,17 @@ def read_model(source: Path) -> onnx.ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)  # The first that lets them be left out.
     return model
+
+
+def _tensors(part: Message) -> Iterator[TensorProto]:
+    """Yield every tensor at any depth: weights, and constants in nodes, subgraphs and functions."""
+    if isinstance(part, TensorProto):
+        yield part
+        return
+    for field, value in part.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _tensors(inner)
 
 
 def _read_weights(tensor: TensorProto, source: Path) -> None:

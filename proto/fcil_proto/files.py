@@ -41,7 +41,7 @@ def raise_descriptor_limit() -> int:
 
 def private_folder(path: Path) -> Path:
     """Create `path` if need be, closed to other users. One with files in it is left as it is."""
-    path.mkdir(parents=True, exist_ok=True)
+    path.mkdir(0o700, parents=True, exist_ok=True)  # On Windows, only this mode sets an ACL.
     if next(path.iterdir(), None) is None:
         # Only its owner may close it, and a container's volume often belongs to another user.
         with contextlib.suppress(PermissionError):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import ipaddress
+import re
 import zlib
 from typing import ClassVar, Self
 from urllib.parse import urlsplit
@@ -35,8 +36,10 @@ class Code(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read a pasted code, which may have picked up quotes, spaces or line breaks."""
-        text = "".join(text.split()).strip("\ufeff'\"“”‘’")  # noqa: RUF001
+        """Read a pasted code, which may have picked up quotes, line breaks or a `NAME=`."""
+        text = "".join(text.split())
+        words = re.findall(r"[A-Za-z0-9_-]+", text[max(text.find(cls.prefix), 0) :])
+        text = max(words, key=len, default="")
         try:
             checked = base64.urlsafe_b64decode(text.removeprefix(cls.prefix) + "==")
             body = checked[:-4]

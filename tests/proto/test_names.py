@@ -34,6 +34,14 @@ def test_a_code_survives_being_pasted():
     assert CODE.secret.hex() not in repr(CODE)
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["FCIL_JOIN={}", "export FCIL_JOIN='{}'", "`{}`", "--join {}", "```\n{}\n```", "Code: <{}>.", "\ufeff“{}”"],
+)
+def test_a_code_is_found_in_what_was_pasted_with_it(line):
+    assert JoinCode.parse(line.format(CODE.text())) == CODE
+
+
 @given(st.integers(6, len(CODE.text()) - 2))
 def test_a_mistyped_or_cut_code_is_refused(position):
     text = CODE.text()

@@ -192,6 +192,16 @@ def test_it_reads_a_head_that_comes_in_parts(tmp_path):
         assert_same_predictions(client, fleet, dim)
 
 
+def test_a_stopped_client_starts_again_though_its_process_id_is_reused(client):
+    with client.start("follow", stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+    for file in client.state.glob(f"*{process.pid}*"):
+        file.rename(file.with_name(file.name.replace(str(process.pid), str(os.getpid()))))
+    client.join = f"FCIL_JOIN=`{client.join}`"
+    assert client.sync()["classes"] == []
+
+
 def test_follow_gets_heads_unasked_and_across_a_restart(fleet, client, tmp_path):
     log = tmp_path / "log"
     with log.open("w") as output, client.start("follow", stdout=output) as process:

@@ -55,6 +55,12 @@ def create_or_check(
                 "to change it, run `aggregator upgrade`."
             )
     (masked.create if is_new else masked.check)(db, settings)
+    for name in ("batch_views", "public"):
+        if getattr(settings, name) is not None and not fleet.read(db).is_masked:
+            raise InputError(
+                f"`{name}` is for a masked fleet, and this one has no `helper`. Leave the setting "
+                "out, or start a new fleet with a code from `aggregator helper pair` as `helper`."
+            )
     if prototypes and is_new:
         if settings.epsilon is not None:
             raise InputError("--prototypes have no noise, so they cannot be in a fleet with an ε.")

@@ -19,6 +19,7 @@ from websockets.protocol import SEND_EOF, Protocol, Side, State
 from websockets.server import ServerProtocol
 
 from fcil_aggregator.serving.encryption import RECORD_BYTES, Encryption
+from fcil_aggregator.serving.failed_openings import FailedOpenings
 from fcil_proto import limits
 from fcil_proto.sockets.link import SUBPROTOCOL, WEBSOCKET_OPTIONS
 
@@ -36,6 +37,7 @@ class Endpoint:
     """The text that a plain request for a path gets, or None if the path is a websocket's."""
     on_open: Callable[["ServerConnection"], object]
     opening_seconds: float
+    failures: FailedOpenings = field(default_factory=FailedOpenings)
     buffer: memoryview = field(init=False)
     """A selector loop fills it and hands it back in one step, so one is enough."""
     _last_framed: tuple[bytes, bytes] | None = field(init=False, default=None)
@@ -70,7 +72,9 @@ class ServerConnection(asyncio.BufferedProtocol):
         self._on_news: Callable[[], object] | None = None
         self._writable: asyncio.Future[None] | None = None
         self._lost: asyncio.Future[None] | None = None
-        self._is_lost = False
+        self._is_lost = self._has_received = False
+        self._pong = b""
+        """The answer to the last ping that came while the socket was congested."""
         self._deadline: asyncio.TimerHandle | None = None
 
     # For `Link`
@@ -160,6 +164,9 @@ class ServerConnection(asyncio.BufferedProtocol):
         if self._is_ending:
             return
         data, encryption = self._endpoint.buffer[:nbytes], self._endpoint.encryption
+        if not self._has_received:
+            self._has_received = True
+            self._endpoint.failures.check_start(bytes(data))
         if encryption is None or self._tls is None:
             self._parse(cast(bytes, data))  # The protocol only appends it to its own buffer.
             return
@@ -179,6 +186,9 @@ class ServerConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._is_congested = False
+        pong, self._pong = self._pong, b""
+        if pong and self._is_open():
+            self._write(pong)
         _wake(self._writable)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -201,7 +211,8 @@ class ServerConnection(asyncio.BufferedProtocol):
             if isinstance(event, Frame) and event.opcode in DATA_OPCODES:
                 self._assemble(event)
         if self._is_congested and protocol.state is State.OPEN:
-            protocol.data_to_send()  # Answers to pings must not pile up unread.
+            # Pongs must not pile up unread, and only the last is owed (RFC 6455 section 5.5.3).
+            self._pong = [self._pong, *protocol.data_to_send()][-1]
         else:
             self._flush()
 

@@ -7,6 +7,7 @@ returns, and OpenSSL keeps a part of a record in a buffer that it frees once the
 
 import contextlib
 import ssl
+from collections.abc import Callable
 from typing import NamedTuple
 
 RECORD_BYTES = 16 * 1024
@@ -22,10 +23,13 @@ class Decrypted(NamedTuple):
 
 
 class Encryption:
-    """The server's side of TLS, for the links of one thread. It does no I/O."""
+    """The server's side of TLS, for the links of one thread. It does no I/O.
 
-    def __init__(self, context: ssl.SSLContext) -> None:
-        self._context = context
+    `on_error` is given OpenSSL's name for why a link's bytes were refused.
+    """
+
+    def __init__(self, context: ssl.SSLContext, on_error: Callable[[str], object]) -> None:
+        self._context, self._on_error = context, on_error
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
 
     def begin(self) -> ssl.SSLObject:
@@ -41,8 +45,8 @@ class Encryption:
                 records.append(record)
         except ssl.SSLWantReadError:
             has_ended = False
-        except ssl.SSLError:
-            pass
+        except ssl.SSLError as error:
+            self._on_error(error.reason)
         finally:
             self._incoming.read()  # What follows the end of one link must not reach the next.
             reply = self._outgoing.read()

@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from fcil_aggregator.serving.connection import Endpoint, ServerConnection
 from fcil_aggregator.serving.encryption import Encryption
+from fcil_aggregator.serving.failed_openings import FailedOpenings
 from fcil_aggregator.serving.link import ServerLink
 from fcil_aggregator.serving.listener import Listener
 from fcil_aggregator.serving.session import GREETING_SECONDS, Session
@@ -61,8 +62,9 @@ async def accepting(
         await connection.close()
 
     loop, handlers = asyncio.get_running_loop(), BackgroundTasks()
-    encryption = Encryption(identity.context) if identity.context else None
-    endpoint = Endpoint(encryption, page, begin, GREETING_SECONDS)
+    failures = FailedOpenings()
+    encryption = Encryption(identity.context, failures.note_tls_error) if identity.context else None
+    endpoint = Endpoint(encryption, page, begin, GREETING_SECONDS, failures)
     server = await loop.create_server(lambda: ServerConnection(endpoint), sock=listener)
     listener.listen(socket.SOMAXCONN)
     try:

@@ -14,7 +14,13 @@ from websockets.exceptions import WebSocketException
 from fcil_edge.storage.damage import DiskFullError
 from fcil_edge.sync import events, greeting
 from fcil_edge.sync.budget import Account
-from fcil_edge.sync.connect import HANDSHAKE_SECONDS, backoff, fetch_authority, open_link
+from fcil_edge.sync.connect import (
+    HANDSHAKE_SECONDS,
+    ProxyError,
+    backoff,
+    fetch_authority,
+    open_link,
+)
 from fcil_edge.sync.events import Action, AnswerRound, Event, SyncRequest
 from fcil_edge.sync.member import Member
 from fcil_edge.sync.session import ClientSession, Preferences, State
@@ -76,6 +82,8 @@ class Client:
         self._unannounced: Head | None = None
         self._last_pull: float | None = None
         self._last_error: BaseException | None = None
+        self._proxy_warning = ""
+        """The last that was logged since a link was open."""
         self._running: asyncio.Task[None] | None = None
         self._has_made_room = self._is_stopped = False
 
@@ -174,6 +182,9 @@ class Client:
     def _pause_after(self, error: Exception, failures: int) -> float:
         """The one place that decides between trying again soon and telling the app."""
         self._last_error = error
+        if isinstance(error, ProxyError) and str(error) != self._proxy_warning:
+            self._proxy_warning = str(error)
+            _log.warning("The fleet cannot be reached: %s. The device keeps trying.", error)
         code = error.code if isinstance(error, RefusedError) else ""
         is_down = isinstance(error, OSError | EOFError | WebSocketException)
         if is_down or code in ("retry", "cloned"):
@@ -210,6 +221,7 @@ class Client:
                     authority = await fetch_authority(code, self._meter)
                 self._afford(_HANDSHAKE_BYTES)
                 link = await open_link(code, authority, self._meter)
+            self._proxy_warning = ""
             entropy = secrets.token_bytes(48)
             parts = self._member, self._preferences, authority, entropy, self._last_pull
             await self._converse(link, ClientSession(*parts))

@@ -16,7 +16,8 @@ _TCP_SECONDS = 15.0
 
 def proxy_for(host: str, port: int) -> str | None:
     """`HTTPS_PROXY`, unless `NO_PROXY` names the host or the host is this machine."""
-    if is_loopback(host) or urllib.request.proxy_bypass(address_of(host, port)):
+    # `NO_PROXY` may have an IPv6 address with or without brackets.
+    if is_loopback(host) or any(map(urllib.request.proxy_bypass, [address_of(host, port), host])):
         return None
     return urllib.request.getproxies().get("https")
 
@@ -68,7 +69,8 @@ def _tunnel(proxy: str, host: str, port: int) -> socket.socket:
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    connection.set_tunnel(host, port, headers)
+    # Early releases of Python 3.11 and 3.12 put no brackets round an IPv6 address themselves.
+    connection.set_tunnel(f"[{host}]" if ":" in host else host, port, headers)
     try:
         connection.connect()
     except (OSError, http.client.HTTPException) as error:

@@ -162,9 +162,9 @@ class Fleet:
         with self.task():
             pass
 
-    def upgrade(self, extractor: Path) -> None:
+    def upgrade(self, extractor: Path | str) -> None:
         """As `aggregator upgrade`. On return, linked devices have the new extractor."""
-        self.operator.upgrade(extractor)
+        self.operator.upgrade(Path(extractor))
         self.sync()
 
     def _linked(self) -> list[Device]:

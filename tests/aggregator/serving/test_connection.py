@@ -143,6 +143,19 @@ def test_nothing_piles_up_for_a_device_that_does_not_read():
     asyncio.run(run())
 
 
+def test_the_last_ping_during_a_download_is_answered_after_it():
+    async def run():
+        wire = opened()
+        wire.connection.pause_writing()
+        wire.feed(frame(b"1", Opcode.PING) + frame(b"2", Opcode.PING))
+        wire.feed(frame(b"a message"))
+        for _ in range(2):
+            wire.connection.resume_writing()
+        assert wire.written == b"\x8a\x012"
+
+    asyncio.run(run())
+
+
 def test_an_idle_link_tells_of_its_next_message_and_of_its_end():
     async def run():
         wire, news = opened(), []

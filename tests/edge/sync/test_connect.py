@@ -1,7 +1,9 @@
 """Whom a device trusts, and how it gets there. Every server here is on loopback."""
 
+import asyncio
 import base64
 import contextlib
+import logging
 import re
 import selectors
 import shutil
@@ -9,16 +11,20 @@ import socket
 import socketserver
 import subprocess
 import threading
-from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from device_support import images
 from fcil_edge import Device, InputError, RefusedError, SyncTimeoutError
+from fcil_edge.sync.connect import open_link
 from fcil_edge.sync.dialling import proxy_for
 from fcil_fleet import Fleet
+from fcil_proto.files import raise_descriptor_limit
 from fcil_proto.joincode import JoinCode, host_and_port
-from support import eventually
+from fcil_proto.meter import Meter
+from nginx_support import free_address, nginx
+from support import eventually, guide_blocks
 
 needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 BEYOND_THE_PROXY = "aggregator.invalid:8765"
@@ -85,6 +91,7 @@ class Tunnel(socketserver.StreamRequestHandler):
             selectors.DefaultSelector() as both,
         ):
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            self.server.hellos.append(self.request.recv(65536, socket.MSG_PEEK))
             both.register(far, selectors.EVENT_READ, self.request)
             both.register(self.request, selectors.EVENT_READ, far)
             with contextlib.suppress(OSError):
@@ -96,6 +103,7 @@ class Tunnel(socketserver.StreamRequestHandler):
 def proxy(fcil_fleet, monkeypatch):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as server:
         server.requests, server.target = [], host_and_port(fcil_fleet.wires[0].address)
+        server.hellos = []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         port = server.server_address[1]
         monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@127.0.0.1:{port}")
@@ -134,29 +142,116 @@ def test_no_proxy_is_obeyed_and_loopback_is_never_proxied(monkeypatch):
         assert proxy_for(host, 443) is None
 
 
-@needs_openssl
-@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
-def test_the_docs_nginx_block_carries_a_device(tmp_path, state):
-    docs = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*.md"))
-    (block,) = re.findall(r"^```nginx\n(.*?)^```", docs, re.M | re.S)
-    authority = certificate(tmp_path, "root", signs=True)
-    certificate(tmp_path, "server", authority)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+def test_an_ipv6_address_has_brackets_for_the_proxy(fcil_fleet, proxy, state, monkeypatch):
+    address = "[2001:db8::1]:8765"  # Reserved for examples. The proxy leads to loopback anyway.
+    with Device(state, fcil_fleet.operator.invite(address)) as device:
+        device.sync()
+    assert proxy.requests[0].startswith(f"CONNECT {address} ")
+    for spelling in "2001:db8::1", "[2001:db8::1]", address:
+        monkeypatch.setenv("NO_PROXY", spelling)
+        assert proxy_for("2001:db8::1", 8765) is None
+
+
+def test_tls_names_the_addresss_host_for_a_balancer(fcil_fleet, proxy, state):
+    with Device(state, fcil_fleet.operator.invite(BEYOND_THE_PROXY)) as device:
+        device.sync()
+    assert [b"aggregator.invalid" in hello for hello in proxy.hellos] == [True, True]
+
+
+def test_the_name_in_the_code_is_still_required(sent, fcil_fleet, state):
+    code = replace(JoinCode.parse(fcil_fleet.operator.invite()), hostname="other.fcil")
+    for device in fcil_fleet.devices:
+        device.close()
+    sent.clear()
+    with Device(state, code.text()) as device, pytest.raises(RefusedError, match=r"other\.fcil"):
+        device.sync()
+    assert sent == []
+
+
+@contextlib.contextmanager
+def fleet_behind_a_proxy(folder):
+    """Yields it, and a function that runs nginx with the guide's file after any replacements."""
+    authority, address = certificate(folder, "root", signs=True), free_address()
+    certificate(folder, "server", authority)
     settings = {"tls": False, "tls_ca": str(authority), "address": f"wss://{address}"}
     with Fleet(0, settings=settings) as fleet:
-        block = block.replace("/etc/fcil", str(tmp_path)).replace("listen 443", f"listen {address}")
-        block = block.replace("127.0.0.1:8765", fleet._host.aggregator.address)
-        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
-        paths = "".join(f"{kind}_temp_path temp;" for kind in kinds)
-        (tmp_path / "nginx.conf").write_text(
-            "daemon off; master_process off; pid pid; events {}"
-            f"http {{ access_log off; {paths} {block} }}"
-        )
-        with subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "log"]) as nginx:
-            try:
-                with Device(state, fleet.operator.invite()) as device:
-                    device.learn(images("cat", 5), "cat", timeout=30)
-                    assert device.sync().classes == 1
-            finally:
-                nginx.terminate()
+
+        def start(pattern="^$", replacement=""):
+            config = re.sub(pattern, replacement, guide_blocks("embedding.md", "nginx"))
+            config = config.replace("127.0.0.1:8765", fleet._host.aggregator.address)
+            return nginx(folder, config, address)
+
+        yield fleet, start
+
+
+@needs_openssl
+def test_the_docs_nginx_file_carries_a_device_beside_300_other_links(tmp_path, state):
+    async def open_links(code, stack):
+        for _ in range(300):
+            link = await open_link(code, (tmp_path / "root.pem").read_bytes(), Meter())
+            stack.callback(link.abort)
+
+    async def run(code):
+        with contextlib.ExitStack() as stack:
+            await open_links(JoinCode.parse(code), stack)
+            with Device(state, code) as device:
+                device.learn(images("cat", 5), "cat", timeout=30)
+                assert device.sync().classes == 1
+
+    raise_descriptor_limit()
+    with fleet_behind_a_proxy(tmp_path) as (fleet, start), start():
+        asyncio.run(run(fleet.operator.invite()))
+
+
+@needs_openssl
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("proxy_(http_version|set_header) .*", ""),
+        ("proxy_set_header .*", ""),
+        ("proxy_pass .*", "return 400;"),
+    ],
+    ids=["no websocket lines", "no headers", "400"],
+)
+def test_a_proxy_that_passes_no_websocket_is_named(tmp_path, state, fault):
+    with (
+        fleet_behind_a_proxy(tmp_path) as (fleet, start),
+        Device(state, fleet.operator.invite(), background=False) as device,
+    ):
+        with start(*fault), pytest.raises(RefusedError, match=r"A proxy at .* Upgrade"):
+            device.sync(10)
+        with start():
+            assert device.sync().classes == 0
+
+
+@needs_openssl
+def test_a_proxys_own_error_is_logged_once_and_tried_again(tmp_path, state, caplog):
+    caplog.set_level(logging.DEBUG, "fcil_edge")
+    with (
+        fleet_behind_a_proxy(tmp_path) as (fleet, start),
+        Device(state, fleet.operator.invite()) as device,
+    ):
+        with start("proxy_pass .*", "return 500;"):
+            eventually(lambda: caplog.text.count("HTTP 500") > 2)
+        with start():
+            assert device.sync().classes == 0
+    (warning,) = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert "a proxy answered HTTP 500" in warning
+
+
+@needs_openssl
+def test_a_changed_authority_asks_for_a_new_code_which_works(tmp_path):
+    def make_certificates():
+        authority = certificate(tmp_path, "root", signs=True)
+        leaf = certificate(tmp_path, "server", authority)
+        return {"tls_cert": leaf, "tls_key": leaf.with_suffix(".key"), "tls_ca": authority}
+
+    with Fleet(1, settings={key: str(file) for key, file in make_certificates().items()}) as fleet:
+        fleet.teach(0, "cat")
+        make_certificates()
+        fleet.restart_aggregator()
+        with pytest.raises(RefusedError, match="a new join code"):
+            fleet[0].sync()
+        fleet[0].close()
+        with Device(fleet.device_state(0), fleet.operator.invite()) as device:
+            assert device.sync().shared == 10

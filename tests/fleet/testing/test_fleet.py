@@ -9,6 +9,7 @@ import pytest
 from fcil_edge import InputError
 from fcil_fleet import Fleet
 from fcil_fleet.testing.links import LinkProfile
+from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto.meter import Bytes
 from support import eventually
 
@@ -94,3 +95,10 @@ def test_link_profiles():
     for text in "rate=0", "rate=x", "speed=1", "latency=1", "rate=1,outage=60":
         with pytest.raises(InputError):
             LinkProfile.parse(text)
+
+
+def test_upgrade_takes_a_path_as_text(tmp_path):
+    (tmp_path / "new.onnx").write_bytes(tiny_extractor(features=32, seed=1))
+    with Fleet(1) as fleet:
+        fleet.upgrade(str(tmp_path / "new.onnx"))
+        assert fleet[0].extractor().info.dim == 32
