@@ -36,7 +36,15 @@ def test_a_code_survives_being_pasted():
 
 @pytest.mark.parametrize(
     "line",
-    ["FCIL_JOIN={}", "export FCIL_JOIN='{}'", "`{}`", "--join {}", "```\n{}\n```", "Code: <{}>.", "\ufeff“{}”"],
+    [
+        "FCIL_JOIN={}",
+        "export FCIL_JOIN='{}'",
+        "`{}`",
+        "--join {}",
+        "```\n{}\n```",
+        "Code: <{}>.",
+        "\ufeff“{}”",
+    ],
 )
 def test_a_code_is_found_in_what_was_pasted_with_it(line):
     assert JoinCode.parse(line.format(CODE.text())) == CODE

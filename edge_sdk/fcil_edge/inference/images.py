@@ -32,15 +32,16 @@ class UnreadableImage:
         self.message = message
 
 
-class _FileContent(bytes):
+class _FileContent:
     """What an open file held, and that file's name for messages."""
 
-    filename = ""
+    def __init__(self, content: bytes, filename: str) -> None:
+        self.content, self.filename = content, filename
 
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | UnreadableImage
+    str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | UnreadableImage | _FileContent
 )
 
 _BUFFERS = (bytes, bytearray, memoryview)
@@ -93,7 +94,7 @@ def _as_member(image: object, bgr: bool) -> ImageSource:
 
 
 def _as_source(image: Any, bgr: bool) -> ImageSource:
-    if isinstance(image, str | os.PathLike | bytes | Image.Image | UnreadableImage):
+    if isinstance(image, str | os.PathLike | bytes | Image.Image | UnreadableImage | _FileContent):
         return image
     with _reading(image):
         if isinstance(image, np.ndarray):
@@ -110,14 +111,17 @@ def _as_source(image: Any, bgr: bool) -> ImageSource:
         )
 
 
-def _read_file_object(file: Any) -> bytes:
+def _read_file_object(file: Any) -> _FileContent:
     if isinstance(file, io.TextIOBase):
         raise ImageError('it is open as text. Open it with mode "rb".')
     if getattr(file, "closed", False):
         raise ImageError("the file is closed. Keep it open until the call returns.")
     if inspect.iscoroutinefunction(file.read):
         raise ImageError("it is an asynchronous file. Pass the result of `await file.read()`.")
-    # A buffer that was just written to stands at its end.
+    if isinstance(file, io.BytesIO):  # It shares its bytes, so a large upload is not copied.
+        check_length(len(content := file.getvalue()))
+        return _FileContent(content, _name(file))
+    # A file that was just written to stands at its end.
     position = file.tell() if hasattr(file, "seekable") and file.seekable() else None
     if position is not None:
         file.seek(0)
@@ -127,9 +131,7 @@ def _read_file_object(file: Any) -> bytes:
         check_length(len(received))
     if position is not None:
         file.seek(position)
-    content = _FileContent(received)
-    content.filename = _name(file)
-    return content
+    return _FileContent(bytes(received), _name(file))
 
 
 def _is_tensor(value: object) -> bool:
@@ -184,7 +186,7 @@ def is_single_image(value: object) -> bool:
     """True for one image, false for a collection of them. Files and arrays are iterable too."""
     if isinstance(value, np.ndarray):
         return value.ndim == 0 or (value.dtype.kind not in "OUS" and value.ndim != 4)
-    single = (str, os.PathLike, Image.Image, UnreadableImage, *_BUFFERS)
+    single = (str, os.PathLike, Image.Image, UnreadableImage, _FileContent, *_BUFFERS)
     return isinstance(value, single) or hasattr(value, "read")
 
 
@@ -255,6 +257,8 @@ def _reading(image: object) -> Iterator[None]:
 
 
 def _open_file(image: object, buffering: int = -1) -> BinaryIO:
+    if isinstance(image, _FileContent):
+        return io.BytesIO(image.content)
     if isinstance(image, _BUFFERS):
         check_length(len(image))
         return io.BytesIO(image)

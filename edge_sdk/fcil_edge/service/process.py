@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from fcil_edge.device import Device
+from fcil_edge.inference.heap import keep_no_large_blocks
 from fcil_edge.service.credentials import TOKEN_FILE
 from fcil_edge.service.server import Service, Settings, serving, stop_signal
 from fcil_proto.files import raise_descriptor_limit
@@ -28,6 +29,7 @@ def serve(device: Device, state: Path, settings: Settings) -> None:
             await stop.wait()
 
     raise_descriptor_limit()
+    keep_no_large_blocks()
     asyncio.run(until_stopped())
 
 

@@ -91,7 +91,7 @@ async def _listen(
         HttpConnection,
         runner.server,
         loop=loop,
-        access_log=None,
+        access_log=_silent_logger(),
         logger=_silent_logger(),
         auto_decompress=False,
         keepalive_timeout=_IDLE_SECONDS,

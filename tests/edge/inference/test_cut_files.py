@@ -17,6 +17,7 @@ JPEGS = {
     "grey": saved(LARGE.convert("L"), "JPEG", optimize=True),
     "restarts": saved(LARGE, "JPEG", restart_marker_rows=1),
     "progressive": saved(LARGE, "JPEG", progressive=True),
+    "several blocks": saved(PHOTO.resize((900, 900)), "JPEG", quality=98),
     "thumbnail": saved(LARGE, "JPEG", comment=saved(PHOTO, "JPEG")),
 }
 

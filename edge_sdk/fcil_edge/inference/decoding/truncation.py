@@ -4,10 +4,11 @@ libjpeg fills in what is missing before an end marker, and small cameras put one
 has overrun their buffer. Pillow fills in any file once the host app sets `LOAD_TRUNCATED_IMAGES`.
 """
 
+import os
 import struct
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -16,7 +17,9 @@ from fcil_proto.errors import ImageError
 
 # ITU-T T.81, B.1.1. In coded data, 0xFF is followed by zero, by a restart marker or by more fill.
 _IS_MARKER = ~np.isin(np.arange(256), [0x00, 0x01, *range(0xD0, 0xD9), 0xFF])
-_SEARCH_BYTES = 2**16
+_BLOCK_BYTES = 2**16
+_HEADER_BYTES = 16
+"""Of a segment, which is all of a scan's header and enough of a frame's."""
 _MOST_SEGMENTS = 10_000
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _SCAN, _END = (0xC0, 0xC1), 0xC2, 0xDA, 0xD9
 _COEFFICIENTS = 64
@@ -40,12 +43,11 @@ def load_whole(image: Image.Image) -> None:
         return
     read: Callable[[int], bytes] = getattr(image, "load_read", image.fp.read)
     if image.tile[0].codec_name == "jpeg" and image.format in ("JPEG", "MPO"):
-        image.fp.seek(image.tile[0].offset)
-        # All at once, since Pillow asks for no more bytes than the file has.
-        chunks = [b"", _without_false_end(image.fp.read())]
+        start = image.tile[0].offset
+        blocks = _blocks(image.fp, start, *_true_end(image.fp, start))
 
-        def read(size: int) -> bytes:
-            return chunks.pop()
+        def read(size: int) -> bytes:  # Pillow asks for no more than the file has, and takes more.
+            return next(blocks, b"")
 
     def read_more(size: int) -> bytes:
         try:
@@ -64,44 +66,58 @@ def load_whole(image: Image.Image) -> None:
         del hooked.load_read
 
 
-def _without_false_end(jpeg: bytes) -> bytes:
-    """Return bytes for which the decoder asks for more, if the picture in them is not whole."""
-    segments = list(islice(_segments(jpeg), _MOST_SEGMENTS))
+def _blocks(file: IO[bytes], start: int, end: int, ending: bytes) -> Iterator[bytes]:
+    file.seek(start)
+    for position in range(start, end, _BLOCK_BYTES):
+        yield file.read(min(_BLOCK_BYTES, end - position))
+    yield ending
+
+
+def _true_end(file: IO[bytes], start: int) -> tuple[int, bytes]:
+    """Choose where a JPEG ends, and with what, so that the decoder of a cut one asks for more."""
+    length = file.seek(0, os.SEEK_END)
+    segments = list(islice(_segments(file, start), _MOST_SEGMENTS))
     kinds = (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME)
     frame = next((segment for segment in segments if segment.kind in kinds), None)
     scans = [segment for segment in segments if segment.kind == _SCAN]
     if frame is None or not scans:
-        return jpeg
+        return length, b""
     components, is_progressive = frame.header[5], frame.kind == _PROGRESSIVE_FRAME
     if is_progressive or scans[0].header[0] < components:
         # The decoder reads several scans up to the end marker, so that has to stay.
         finished = {pair for scan in scans for pair in _finished_by(scan.header, is_progressive)}
         if len(finished) < components * _COEFFICIENTS:
             raise _truncated()
-        return jpeg
+        return length, b""
     following = next((segment for segment in segments if segment.start >= scans[0].end), None)
+    if following:
+        return following.start, _LOOKAHEAD
     # With no marker after them, zeros are the unwritten part of a file or of a buffer.
-    return (jpeg[: following.start] if following else jpeg.rstrip(b"\0")) + _LOOKAHEAD
+    file.seek(0)
+    return len(file.read().rstrip(b"\0")), _LOOKAHEAD
 
 
-def _segments(jpeg: bytes) -> Iterator[_Segment]:
-    position = 0
-    while (start := _next_marker(jpeg, position)) is not None:
-        kind, position = jpeg[start + 1], start + 2 + int.from_bytes(jpeg[start + 2 : start + 4])
-        yield _Segment(kind, jpeg[start + 4 : position], start, position)
+def _segments(file: IO[bytes], position: int) -> Iterator[_Segment]:
+    while (start := _next_marker(file, position)) is not None:
+        file.seek(start + 1)
+        kind, length = file.read(1)[0], int.from_bytes(file.read(2))  # It counts itself.
+        position = start + 2 + length
+        yield _Segment(kind, file.read(min(max(length - 2, 0), _HEADER_BYTES)), start, position)
         if kind == _END:
             return
 
 
-def _next_marker(jpeg: bytes, position: int) -> int | None:
-    """Search with NumPy, since a regular expression adds a sixth to a large photo's decoding."""
-    if position + 1 < len(jpeg) and jpeg[position] == 0xFF and _IS_MARKER[jpeg[position + 1]]:
+def _next_marker(file: IO[bytes], position: int) -> int | None:
+    """Search with NumPy, which is several times as fast as a regular expression."""
+    file.seek(position)
+    if len(pair := file.read(2)) == 2 and pair[0] == 0xFF and _IS_MARKER[pair[1]]:
         return position
-    for start in range(position, len(jpeg), _SEARCH_BYTES):
-        block = np.frombuffer(jpeg, np.uint8)[start : start + _SEARCH_BYTES + 1]
+    file.seek(position)
+    while len(block := np.frombuffer(file.read(_BLOCK_BYTES), np.uint8)) > 1:
         candidates = np.flatnonzero(block[:-1] == 0xFF)
         if (found := candidates[_IS_MARKER[block[candidates + 1]]]).size:
-            return start + int(found[0])
+            return position + int(found[0])
+        position = file.seek(position + len(block) - 1)
     return None
 
 
