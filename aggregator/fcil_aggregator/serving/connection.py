@@ -220,7 +220,11 @@ class ServerConnection(asyncio.BufferedProtocol):
         """Returns what follows a request that has opened the websocket."""
         lines = io.BytesIO(data)
         for line in lines:  # One at a time, so that it takes nothing past the request's end.
-            opening.receive_data(line)
+            if line.endswith(b" HTTP/1.0\r\n") and line.startswith(b"GET "):
+                # As a proxy sends by default. Older versions of websockets close with no answer.
+                opening.send_response(opening.reject(HTTPStatus.HTTP_VERSION_NOT_SUPPORTED, ""))
+            else:
+                opening.receive_data(line)
             for request in opening.events_received():
                 assert isinstance(request, Request)
                 page = self._endpoint.page(request.path)

@@ -33,7 +33,7 @@ def test_a_bad_image_is_named_and_the_rest_are_learned(alone, tmp_path):
     assert sum("cut.png" in failure for failure in raised.value.result.failed) == 1
 
 
-@pytest.mark.parametrize("labels", [["cat"], ["cat", 3], ["cat", ""], 7, None, np.array(1)])
+@pytest.mark.parametrize("labels", [["cat"], ["cat", 3.5], ["cat", ""], 0.7, None, np.eye(2)])
 def test_bad_labels_are_refused_before_anything_is_learned(alone, labels):
     with pytest.raises(InputError):
         alone.learn(images("cat", 2), labels)

@@ -41,7 +41,9 @@ def load_whole(image: Image.Image) -> None:
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
         image.load()
         return
-    read: Callable[[int], bytes] = getattr(image, "load_read", image.fp.read)
+    hooked: Any = image
+    # Some formats put another file in `fp` when they load.
+    read: Callable[[int], bytes] = getattr(image, "load_read", lambda size: hooked.fp.read(size))
     if image.tile[0].codec_name == "jpeg" and image.format in ("JPEG", "MPO"):
         start = image.tile[0].offset
         blocks = _blocks(image.fp, start, *_true_end(image.fp, start))
@@ -58,7 +60,6 @@ def load_whole(image: Image.Image) -> None:
             raise _truncated()
         return data
 
-    hooked: Any = image
     hooked.load_read = read_more  # Pillow's hook for a format's own way of reading.
     try:
         image.load()
