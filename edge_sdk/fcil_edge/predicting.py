@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, as_image, as_images
+from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments
 from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.arrays import Floats
@@ -15,6 +16,8 @@ from fcil_proto.vectors import vector_name
 
 class Predicting(ABC):
     """Naming images with a device's own head: the fleet's, with all that was taught there."""
+
+    _store: DeviceStore
 
     @abstractmethod
     def _own_head(self) -> tuple[str, Classifier]:
@@ -79,8 +82,9 @@ class Predicting(ABC):
         return head.predict(self._checked_rows(features, space, head), *choice)
 
     def _checked_rows(self, features: Any, space: str, head: Classifier) -> Floats:
-        rows = arguments.vectors if vector_name(space) else arguments.features
-        return rows(features, head.dim)
+        if not vector_name(space):
+            return arguments.features(features, head.dim)
+        return arguments.vectors(features, head.dim, self._store.fleet.vector_columns)[0]
 
     @property
     def classes(self) -> list[str]:

@@ -16,7 +16,7 @@ def test_case_spaces_and_unicode_form_make_no_new_class():
     assert clean_name(" Cafe\u0301 ") == "Café"
 
 
-@pytest.mark.parametrize("name", ["", "  ", "a\0b", "\udcff", "x" * 201, 7, None])
+@pytest.mark.parametrize("name", ["", "  ", "a\0b", "\udcff", "x" * 201, 7.5, float("nan"), None])
 def test_unusable_names_are_refused(name):
     with pytest.raises(InputError):
         clean_name(name)
@@ -32,6 +32,22 @@ def test_a_code_survives_being_pasted():
     text = CODE.text()
     assert JoinCode.parse(f' "{text[:40]}\r\n{text[40:]}"\n') == CODE
     assert CODE.secret.hex() not in repr(CODE)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "FCIL_JOIN={}",
+        "export FCIL_JOIN='{}'",
+        "`{}`",
+        "--join {}",
+        "```\n{}\n```",
+        "Code: <{}>.",
+        "\ufeff“{}”",
+    ],
+)
+def test_a_code_is_found_in_what_was_pasted_with_it(line):
+    assert JoinCode.parse(line.format(CODE.text())) == CODE
 
 
 @given(st.integers(6, len(CODE.text()) - 2))

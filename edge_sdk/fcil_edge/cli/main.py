@@ -1,6 +1,7 @@
 """The options of `fcil-edge`. Each subcommand is a function of its name in another module."""
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from fcil_proto.commands.running import positive, run
 _MODULES = {
     "teaching": (
         *("learn", "correct", "unlearn", "set_sharing", "rename_class", "undo", "relabel"),
-        "sync",
+        *("sync", "calibrate"),
     ),
     "listing": ("progress", "additions"),
     "predicting": ("predict", "evaluate"),
@@ -30,6 +31,8 @@ def _run_command(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    # They are about damaged metadata or a great size, and name no file.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     parser = argparse.ArgumentParser(prog="fcil-edge", description="Run one device of a fleet.")
     parser.set_defaults(run=_run_command)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -93,6 +96,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     predict = command("predict", "name images, offline")
     predict.add_argument("paths", nargs="+", **paths)
     predict.add_argument("--top", type=positive, default=1, metavar="K", help="labels to give")
+    summary = "set this site's limit for `unknown`, from unlabelled images of known classes"
+    add = command("calibrate", summary).add_argument
+    add("paths", nargs="+", **paths)
+    add("--rate", type=float, default=0.05, help="the share that may be unknown (default: 0.05)")
     evaluate = command("evaluate", "score the head on FOLDER/CLASS/image, class by class")
     evaluate.add_argument("folder", type=Path, metavar="FOLDER")
     for choosing in predict, evaluate:

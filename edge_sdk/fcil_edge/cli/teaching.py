@@ -150,6 +150,18 @@ def _finish(
         raise FcilError(f"{len(failed)} images were not {verb}. Mend them and run it again.")
 
 
+def calibrate(arguments: Namespace) -> None:
+    paths = images_at(arguments.paths)
+    options = {key: getattr(arguments, key) for key in ("extractor", "threads", "provider")}
+    with Device(existing_state(arguments.state), background=False, **options) as device:
+        result = device.calibrate(track(paths, "Calibrating"), arguments.rate)
+    if arguments.json:
+        print(json.dumps(asdict(result)))
+    else:
+        before, now = result.unknown_before, result.unknown
+        print(f"Of {result.images} images, {before} were unknown, and {now} are now.")
+
+
 def sync(arguments: Namespace) -> None:
     with _open(arguments) as device:
         counts = device.sync(arguments.timeout)

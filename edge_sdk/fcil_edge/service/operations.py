@@ -13,7 +13,7 @@ from fcil_edge.service import schemas
 from fcil_edge.service.access import Access
 from fcil_edge.service.reading import Body
 from fcil_edge.sync.threads import in_thread
-from fcil_edge.teaching.results import Changed, Learned, SharingSet, Synced
+from fcil_edge.teaching.results import Calibrated, Changed, Learned, SharingSet, Synced
 
 _O = TypeVar("_O", bound=schemas.Options)
 _EXTRACTOR_SECONDS = 30
@@ -137,6 +137,16 @@ async def predict_features(call: Call[schemas.PredictFeatures]) -> schemas.Predi
     return schemas.Predictions([schemas.Predicted.of(best) for best in predictions])
 
 
+async def calibrate(call: Call[schemas.Calibrate]) -> Calibrated:
+    """Set this site's limit for `unknown`, from images of known classes. Nothing is learned."""
+    return await call.async_device.calibrate(call.images, call.options.rate)
+
+
+async def calibrate_features(call: Call[schemas.CalibrateFeatures]) -> Calibrated:
+    """Set this site's limit for `unknown`, from vectors of known classes."""
+    return await call.async_device.calibrate_features(call.options.features, call.options.rate)
+
+
 async def progress(call: Call[schemas.ListProgress]) -> schemas.ClassProgress:
     """For each class taught here: its sharing, its views, and how many more it needs."""
     own_labels = call.options.own_labels
@@ -201,6 +211,8 @@ OPERATIONS = (
     Operation("POST", correct, Body.IMAGES),
     Operation("POST", unlearn, Body.IMAGES),
     Operation("POST", predict, Body.ONE_IMAGE),
+    Operation("POST", calibrate, Body.IMAGES),
+    Operation("POST", calibrate_features, Body.JSON),
     Operation("POST", learn_features, Body.JSON),
     Operation("POST", correct_features, Body.JSON),
     Operation("POST", unlearn_features, Body.JSON),

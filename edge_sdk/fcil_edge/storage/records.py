@@ -166,6 +166,8 @@ class FleetRecord(Record, frozen=True):
     """That of each space's extractor, once it has been loaded."""
     calibrations: dict[str, float] = {}
     """By space: the limit of known images that `calibrate` found, as `Spread` has it."""
+    vector_columns: tuple[str, ...] | None = None
+    """The names of their values, once a table has been taught."""
 
     @property
     def is_for_vectors(self) -> bool:

@@ -146,6 +146,8 @@ def test_every_reply_fits_the_openapi_description(member, fleet):
         "sync": member.post("sync"),
         "predict": member.upload("predict", images[:1]),
         "predict-features": member.post("predict-features", features=rows),
+        "calibrate": member.upload("calibrate", images, rate=0.2),
+        "calibrate-features": member.post("calibrate-features", features=rows, rate=0.2),
         "progress": member.send("GET", "/v1/progress"),
         "status": member.send("GET", "/v1/status"),
         "additions": member.send("GET", "/v1/additions"),
