@@ -31,6 +31,7 @@ with Device(state, rest[0] if action == "learn" else None) as device:
         with contextlib.suppress(LearnError):  # CIFAR-100 has a few images in two classes.
             device.learn(files, (file.parent.name for file in again))
         device.sync(600)
+        device.predict(next(Path(rest[1]).glob("*/*")))
         print(peak_mebibytes())
     elif action == "solve":
         device.predict(rest[0])

@@ -133,10 +133,10 @@ def build(
 
 
 def _scale(extractor: Extractor, plan: ExportPlan) -> float:
-    """That of the calibration images. They may all be of one scene, so it has a lower limit."""
-    if not plan.has_own_images:
-        return extractor.scale
-    return max(scale_of(extractor.embed(plan.pixels)), extractor.scale / 2)
+    """That of the calibration images, which may be of one scene, or have nothing in common."""
+    unrelated = extractor.scale
+    measured = scale_of(extractor.embed(plan.pixels)) if plan.has_own_images else unrelated
+    return min(max(measured, unrelated / 2), unrelated)
 
 
 def _cosines(first: Features, second: Features) -> Features:

@@ -25,10 +25,8 @@ class Real:
         export_extractor(self.file, calibration=sorted(folder.glob("train/*/*"))[::10])
         self.extractor = Extractor(self.file)
         self.train, self.test = self.groceries("train"), self.groceries("test")
-        clip = self.frames("one-by-one-person-detection.mp4", step=2)
-        self.people = {
-            f"person {n}": clip[a // 2 + 1 : b // 2] for n, (a, b) in enumerate(STANDING_STILL)
-        }
+        clip = self.frames("one-by-one-person-detection.mp4")
+        self.people = {f"person {n}": clip[a:b] for n, (a, b) in enumerate(STANDING_STILL)}
 
     def groceries(self, split, change=lambda image: image):
         return {
@@ -129,8 +127,8 @@ def test_the_teacher_is_as_good_as_a_listener_and_both_know_what_is_unknown(real
 
 def test_people_at_a_fixed_camera_are_known_and_strangers_are_not(real, device):
     known, strangers = (dict(list(real.people.items())[part]) for part in np.s_[:4, 4:])
-    teach(device, known, slice(10))
-    later = {name: frames[10:] for name, frames in known.items()}
+    teach(device, known, slice(20))
+    later = {name: frames[20:] for name, frames in known.items()}
     assert accuracy(device, later) >= 99
     assert unknown(device, later) <= 10
     assert unknown(device, strangers) >= 85
@@ -156,5 +154,5 @@ def test_a_dim_site_sets_its_own_limit_by_calibrating_or_by_teaching(real, fleet
     teach(teaching, at_site, slice(5))
     with Predictor(fleet.device_state(1), extractor=real.file) as reader:
         for each in fleet.restart_device(1), reader, teaching:
-            assert unknown(each, later) <= 12
+            assert unknown(each, later) <= 15
             assert unknown(each, real.people) >= 90

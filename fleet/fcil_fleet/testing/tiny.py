@@ -16,7 +16,7 @@ SIZE = 16
 _VARIATION = 42
 """Grey levels by which each block of an image differs from its class's pattern. That keeps two
 images of a class about as alike as two photos of one, and far less alike than two frames."""
-_SCALE = 0.4
+_SCALE = 0.3
 """It is less than the usual squared distance within a class, so that no two images are one view."""
 
 

@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 
-from fcil_learning.heads.variation import USUAL_VARIATION
+from fcil_learning.heads.variation import MEDIAN_DEVIATIONS, USUAL_VARIATION
 from fcil_learning.predicting.taught import Total
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
@@ -113,7 +113,9 @@ class Limits:
                 all_views += taught.views
         if all_views < _LEAST_SITE_VIEWS:
             return 0.0
-        return float(median(held_out)) + UNKNOWN_ABOVE * self._variation * usual
+        typical = float(median(held_out))
+        between_classes = float(median(abs(own - typical) for own in held_out)) / MEDIAN_DEVIATIONS
+        return typical + UNKNOWN_ABOVE * math.hypot(self._variation * usual, between_classes)
 
     def distances(self, features: Floats, rows: Ints | int) -> Floats:
         """Of transformed features [N, D] from the prototypes `rows` [N] -> [N]."""

@@ -23,7 +23,7 @@ from fcil_learning.views.similarity import (
 from fcil_proto.arrays import Floats
 from fcil_proto.head import transform
 
-_RADIUS = 0.19
+_RADIUS = 0.24
 """Of the scale. In `views` of benchmarks/real.py, less lets stills of one person reach the floor,
 and more keeps ten photos of one product from it."""
 SHORT_SIGNATURE_BYTES = 32
