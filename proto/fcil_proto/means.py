@@ -20,13 +20,12 @@ def about_centre(message: Contribute, head: Head) -> Contribute:
     if message.space != head.space or message.paired_space or not head.model.spread:
         return message
     step = _STEP * math.sqrt(head.model.spread / float(np.sum(head.columns**-2)))
-    classes = tuple(
-        replace(
-            item,
-            means=Array.in_steps((item.means.values() - head.centre) * _units(item, head), step),
-        )
-        for item in message.classes
-    )
+
+    def rounded(item: Groups) -> Array:
+        offsets = (item.means.values() - head.centre) * _units(item, head)
+        return Array.in_steps(offsets, min(step, _own_error(item, head)))
+
+    classes = tuple(replace(item, means=rounded(item)) for item in message.classes)
     smaller = replace(message, classes=classes, basis=head.name)
     return smaller if _length(smaller) < _length(message) else message
 
@@ -48,6 +47,18 @@ def _units(item: Groups, head: Head) -> Floats:
         np.sqrt(np.minimum(item.views, _MOST_VIEWS), dtype=np.float32)[:, None] * head.columns
     )
     return units
+
+
+def _own_error(item: Groups, head: Head) -> float:
+    """The standard error of these means' values, in `_units`, by their own scatter.
+
+    With a larger step, a class that varies little would have every mean rounded the same way.
+    """
+    if len(item.views) < 2:
+        return math.inf
+    means = item.means.values()
+    errors = (means - means.mean(axis=0)) * _units(item, head)
+    return math.sqrt(float(np.vdot(errors, errors)) / (errors.size - errors.shape[1]))
 
 
 def _length(message: Contribute) -> int:

@@ -65,18 +65,8 @@ class Advice:
         ]
 
     def _with_the_head(self, status: Status) -> Iterator[Problem]:
-        if status.quality.trend == "falling":
-            task = str(status.quality.history[-1].task)
-            yield Problem(
-                ["Accuracy has fallen."],
-                [
-                    Remedy(
-                        f"To see what task {task} brought",
-                        self.command("drop", "--task", task, "--dry-run"),
-                    ),
-                    Remedy("To choose an earlier head to pin", self.command("heads")),
-                ],
-            )
+        if status.quality.trend == "falling" and status.quality.changed_by:
+            yield from self._fall(*status.quality.changed_by, dropped=status.dropped)
         if status.held_back == "pin":
             version = next((head.version for head in status.heads if head.in_force), None)
             yield Problem(
@@ -91,11 +81,26 @@ class Advice:
         if status.held_back == "untrained":
             yield Problem(["No head has the last tasks: their rounds need a device online."], [])
 
+    def _fall(self, first: int, last: int, *, dropped: list[Portion]) -> Iterator[Problem]:
+        """It is no problem once the operator has dropped something of those tasks."""
+        if any(first <= item.last_task <= last for item in dropped):
+            return
+        cause = f"task {last}" if first == last else f"one of tasks {first} to {last}"
+        remedies = [
+            Remedy(
+                f"To see what task {task} brought",
+                self.command("drop", "--task", str(task), "--dry-run"),
+            )
+            for task in range(first, last + 1)[-_MOST_SUSPECTS:]
+        ]
+        remedies.append(Remedy("To choose an earlier head to pin", self.command("heads")))
+        yield Problem([f"Accuracy fell with {cause}."], remedies)
+
     def _dispute(self, item: Portion, is_another_name: bool) -> Problem:
         parts = ["“", item.class_name, "” from ", item.device_name]
         if item.looks_like:
             parts += [" looks like “", item.looks_like]
-        why = "”" if item.looks_like else " made the head clearly worse"
+        why = "”" if item.looks_like else " is far beyond every class"
         parts.append(f"{why}, so its {item.images:,} images are set aside.")
         device = item.device if item.device == item.device_name else item.device[:12]
         options = f"--device={device}", f"--class={item.class_name}"

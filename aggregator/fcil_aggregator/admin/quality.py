@@ -3,7 +3,7 @@
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.store import fleet, scores
+from fcil_aggregator.store import fleet, heads, scores
 from fcil_learning.evaluation import quality
 from fcil_learning.evaluation.quality import Confusion, Estimate, TrendPoint
 
@@ -23,6 +23,12 @@ class Quality(msgspec.Struct):
     high: float | None
     views: int
     trend: str | None
+    changed_by: list[int]
+    """If the trend is a rise or a fall: the first and the last task that may have brought it."""
+    measured_task: int | None
+    """The last task of the newest head that has been scored."""
+    unmeasured_task: int | None
+    """That of the head in force, if that is another head. No figure here says how good it is."""
     history: list[TrendPoint]
     classes: dict[str, Estimate]
     devices: dict[str, Estimate]
@@ -32,12 +38,12 @@ class Quality(msgspec.Struct):
 
 def read(db: sa.Connection) -> Quality:
     row, files, scored = fleet.read(db), fleet.extractors(db), scores.newest(db)
-    everything = [group for _, group in scored]
-    trusted = quality.without_wrong_labels(everything)
+    kept = [score for score in scored if score.is_kept]
+    trusted = quality.without_wrong_labels([score.scored for score in kept])
 
     def with_extractor(sha256: str | None) -> list[quality.Scored]:
         wanted = files[sha256].space if sha256 else None
-        return quality.without_wrong_labels([group for space, group in scored if space == wanted])
+        return quality.without_wrong_labels([s.scored for s in kept if s.space == wanted])
 
     upgrade, current = None, trusted
     if row.upgrade and row.stage is not fleet.Stage.REFINE:
@@ -46,16 +52,20 @@ def read(db: sa.Connection) -> Quality:
         current = with_extractor(row.extractor)
         before = quality.of_fleet(with_extractor(row.previous))
         upgrade = UpgradeQuality(before, quality.of_fleet(current))
-    whole = quality.of_fleet(current)
+    whole, trend = quality.of_fleet(current), quality.trend(trusted)
+    measured, in_force = trusted[0].head_task if trusted else None, heads.task_in_force(db)
     return Quality(
         whole.accuracy,
         whole.low,
         whole.high,
         whole.views,
-        trend=quality.trend(trusted),
+        trend=trend.direction if trend else None,
+        changed_by=[trend.tasks[0], trend.tasks[-1]] if trend and trend.tasks else [],
+        measured_task=measured,
+        unmeasured_task=None if in_force == measured else in_force,
         history=quality.history(trusted),
         classes=quality.of_each(current, lambda group: group.label),
-        devices=quality.of_each(everything, lambda group: group.device),
+        devices=quality.of_each([score.scored for score in scored], lambda group: group.device),
         confusions=quality.confusions(current),
         upgrade=upgrade,
     )

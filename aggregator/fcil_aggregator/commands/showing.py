@@ -82,7 +82,11 @@ def _print_classes(found: Status) -> None:
 def _print_quality(quality: Quality) -> None:
     whole = Estimate(quality.accuracy, quality.low, quality.high, quality.views)
     basis = f", from {quality.views} recent views" if quality.accuracy is not None else ""
-    print(f"Accuracy: {_estimate(whole)}{basis}{f'; {quality.trend}' if quality.trend else ''}.")
+    trend = f"; {quality.trend}" if quality.trend else ""
+    scope = f" up to task {quality.measured_task}" if basis else ""
+    print(f"Accuracy{scope}: {_estimate(whole)}{basis}{trend}.")
+    if basis and quality.unmeasured_task is not None:
+        print(f"  The head of task {quality.unmeasured_task}: {_UNMEASURED}.")
     if quality.upgrade:
         before, after = _estimate(quality.upgrade.before), _estimate(quality.upgrade.after)
         print(f"  Before the upgrade: {before}. After it: {after}.")

@@ -36,7 +36,15 @@ class OverviewReader:
 
     def status(self, db: sa.Connection) -> Status:
         row, kept = fleet.read(db), self._quality
-        key = row.summed, row.removals, row.edition, row.ledger_version, row.newest, row.upgrade
+        key = (
+            row.summed,
+            row.learned,
+            row.removals,
+            row.edition,
+            row.ledger_version,
+            row.head,
+            row.upgrade,
+        )
         if kept is None or kept[0] != key:
             kept = self._quality = key, quality.read(db)
         return status.read(db, kept[1])

@@ -13,8 +13,8 @@ from fcil_aggregator.store import classes, fleet, sums
 from fcil_aggregator.store.groups import ClassReader, State
 from fcil_learning.heads.scaling import Scaling
 from fcil_learning.heads.statistics import ClassSummary, Pool, Statistics, groups_to_keep, summarise
-from fcil_learning.outliers import disputes, gate
-from fcil_learning.outliers.disputes import ClassGroups
+from fcil_learning.outliers import class_model
+from fcil_learning.outliers.class_model import ClassGroups, ClassModel
 from fcil_proto.errors import StateError
 from fcil_proto.messages import ExtractorFile
 
@@ -25,10 +25,8 @@ class ClassRecord:
     views: float = 0.0
     summary: ClassSummary | None = None
     """None if it has no kept group."""
-    evidence: disputes.Evidence | None = None
-    change: gate.Change | None = None
-    has_earlier_groups: bool = True
-    """Whether it had kept groups before the task at hand."""
+    model: ClassModel | None = None
+    """Of its kept and its set-aside groups. None with no defence."""
     set_aside: dict[tuple[str, int], tuple[str, int]] | None = None
     """By device and task: the state of what is set aside, and the class that it looks like."""
     vouched: frozenset[tuple[str, int]] = frozenset()
@@ -43,23 +41,20 @@ class ClassCache:
         self.scaling: Scaling | None = None
         self._pool: Pool | None = None
         self._read_with: object = None
-        self._since = 0
+        self._summed = 0
 
-    def refresh(self, db: sa.Connection, since: int) -> tuple[fleet.FleetRow, ExtractorFile]:
-        """Catch up with the summed groups. Those of task `since` and later are the new ones."""
+    def refresh(self, db: sa.Connection) -> tuple[fleet.FleetRow, ExtractorFile]:
+        """Catch up with the summed groups."""
         row = fleet.read(db)
         file = fleet.extractors(db).get(row.extractor or "")
         if file is None:
             raise StateError("The fleet has no extractor. Give it one with `aggregator upgrade`.")
         self.scaling = fleet_scaling(db, row, file)
         read_with = file, row.ledger_version, self.scaling and self.scaling.packed()
-        # An edit may have changed the maps, and a store that has gone back makes old groups new.
-        if self._read_with != read_with or since < self._since:
+        # An edit may have changed the maps, and a store that has gone back has other groups.
+        if self._read_with != read_with or row.summed < self._summed:
             self.records, self._pool = {}, Pool(file.dim, defend=self._defend)
-        if since != self._since:
-            for class_id, record in self.records.items():
-                self.records[class_id] = replace(record, change=None, has_earlier_groups=True)
-        self._read_with, self._since = read_with, since
+        self._read_with, self._summed = read_with, row.summed
         registry, space = classes.rows(db), FleetSpace(db, file, self.scaling)
         keep = groups_to_keep(sums.count_classes(db)) if self._scatter else 0
         self.names = {class_id: about.name for class_id, about in registry.items()}
@@ -91,30 +86,29 @@ class ClassCache:
                 table.views[head_rows],
                 table.devices[head_rows],
                 defend=self._defend,
+                tasks=table.tasks[head_rows],
                 keep=keep,
                 total=None if sample.is_whole else total,
                 map_uncertainty=uncertainty,
             )
             record = replace(record, views=total.views, summary=summary)
-        return self._with_evidence(record, sample, table) if self._defend else record
+        return self._with_model(record, sample, table) if self._defend else record
 
-    def _with_evidence(
+    def _with_model(
         self, record: ClassRecord, sample: ClassSample, table: ClassGroups
     ) -> ClassRecord:
-        kept = table.only([group.state == State.KEPT for group in sample.groups])
         by_rank = sorted(range(len(sample.groups)), key=lambda row: sample.groups[row].rank)
+        vouched = frozenset((g.device, g.task) for g in sample.groups if g.accepted)
         return replace(
             record,
             # In an order that does not change when some groups are set aside.
-            evidence=disputes.evidence_of(table.rows(by_rank)),
-            change=gate.change_of(kept, self._since),
-            has_earlier_groups=bool((kept.tasks < self._since).any()),
+            model=class_model.fit(table.rows(by_rank), vouched),
             set_aside={
                 (group.device, group.task): (group.state, group.looks_like)
                 for group in sample.groups
                 if group.state != State.KEPT
             },
-            vouched=frozenset((g.device, g.task) for g in sample.groups if g.accepted),
+            vouched=vouched,
         )
 
     def statistics(self) -> Statistics:

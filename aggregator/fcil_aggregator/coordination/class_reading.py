@@ -11,7 +11,7 @@ from fcil_aggregator.store import groups, maps, sums
 from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, Spaces, State
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.heads.statistics import CLASS_SAMPLE, ClassTotal
-from fcil_learning.outliers.disputes import ClassGroups
+from fcil_learning.outliers.class_model import ClassGroups
 from fcil_proto.arrays import Floats
 from fcil_proto.messages import ExtractorFile
 

@@ -1,4 +1,4 @@
-"""Making a head from the closed tasks, in three steps: build, evaluate, publish."""
+"""Making a head from the closed tasks, in three steps: judge, build, publish."""
 
 import asyncio
 import time
@@ -29,8 +29,6 @@ from fcil_learning.methods.whitened import WhitenedPrototypes
 
 _T = TypeVar("_T")
 _Ts = TypeVarTuple("_Ts")
-_GATE_PASSES = 2
-"""A head is evaluated this many times at most, and then published with what is left."""
 
 
 class _Basis(NamedTuple):
@@ -86,17 +84,11 @@ class HeadMaker:
         if row.upgrade:
             await self._compute(moving.advance, self._store.database)
         basis = await self._read_settled(since, before)
-        passes_left = _GATE_PASSES
-        while True:
-            if basis.row.coordinator != self._process:
-                return Result.FAILED
-            outcome = await self._build(basis, before)
-            if outcome is None:
-                return Result.NO_DEVICES
-            if not passes_left or await self._evaluate(basis, outcome):
-                break
-            passes_left -= 1
-            basis = await self._compute_from_store(self._read, since, before)
+        if basis.row.coordinator != self._process:
+            return Result.FAILED
+        outcome = await self._build(basis, before)
+        if outcome is None:
+            return Result.NO_DEVICES
         last = basis.job.previous
         is_news = last is None or not makes_no_difference(last, outcome.head)
         version = await self._store.write(
@@ -112,19 +104,19 @@ class HeadMaker:
         return Result.DONE
 
     async def _read_settled(self, since: int, before: int) -> _Basis:
-        """Read the ledger, once what is in dispute has been set aside."""
+        """Read the ledger, once its outliers have been set aside."""
         if self._defend:
-            found = await self._compute_from_store(self._judge, since)
-            if found.is_news:
-                await self._store.write(verdicts.record_disputes, found)
+            found = await self._compute_from_store(self._judge)
+            if found.is_any:
+                await self._store.write(verdicts.record, found)
         return await self._compute_from_store(self._read, since, before)
 
-    def _judge(self, db: sa.Connection, since: int) -> verdicts.Findings:
-        self._cache.refresh(db, since)
-        return verdicts.find_disputes(db, self._cache)
+    def _judge(self, db: sa.Connection) -> verdicts.News:
+        self._cache.refresh(db)
+        return verdicts.find(db, self._cache)
 
     def _read(self, db: sa.Connection, since: int, before: int) -> _Basis:
-        row, file = self._cache.refresh(db, since)
+        row, file = self._cache.refresh(db)
         statistics, last = self._cache.statistics(), self._live.current.head
         if last is None or last.model.tag != row.newest:
             last = heads.load(db, row.newest)
@@ -167,17 +159,6 @@ class HeadMaker:
         finally:
             self._runner.counts.current = None
         return step
-
-    async def _evaluate(self, basis: _Basis, outcome: Outcome) -> bool:
-        """True if the head is no worse than the last. If not, what harmed it is set aside."""
-        if not self._defend or basis.job.previous is None:
-            return True
-        harmful = await self._compute(
-            verdicts.find_harmful, self._cache, basis.job.previous, outcome.head
-        )
-        if harmful:
-            await self._store.write(verdicts.record, harmful)
-        return not harmful
 
 
 def _lacks_devices(db: sa.Connection, since: int, before: int) -> bool:

@@ -66,6 +66,8 @@ class Group(NamedTuple):
     views: int = 0
     images: int = 0
     guesses: bytes | None = None
+    head_task: int = 0
+    """The last task of the head that was in force when it came, which `guesses` score."""
     space: str = ""
     """The one that it was made in."""
     seq: int = 0

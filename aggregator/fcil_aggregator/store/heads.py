@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fcil_aggregator.store import classes, fleet
+from fcil_aggregator.store import classes, fleet, schema
 from fcil_aggregator.store.database import decoding
 from fcil_aggregator.store.schema import heads
 from fcil_learning.methods.base import Residual
@@ -19,6 +19,7 @@ from fcil_proto.stored.records import load_head, store_head
 _NEWEST_KEPT = 10
 _PERIODS_KEPT = {600: 6, 3 * 3600: 8, 86400: 7, 7 * 86400: 7}
 """For each length in seconds: how many such periods keep their last head."""
+_TASKS_IN_FORCE = sa.select(heads.c.tasks).where(heads.c.tag == schema.fleet.c.head)
 
 
 class HeadRow(NamedTuple):
@@ -36,6 +37,12 @@ def rows(db: sa.Connection) -> list[HeadRow]:
     """Newest first."""
     query = sa.select(*(heads.c[field] for field in HeadRow._fields))
     return [HeadRow(*row) for row in db.execute(query.order_by(heads.c.version.desc()))]
+
+
+def task_in_force(db: sa.Connection) -> int | None:
+    """The last task that the head in force was made from. None if there is no head."""
+    tasks: int | None = db.scalar(_TASKS_IN_FORCE)
+    return None if tasks is None else tasks - 1
 
 
 def load(db: sa.Connection, tag: int) -> Head | None:

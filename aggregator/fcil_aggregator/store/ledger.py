@@ -7,7 +7,7 @@ from itertools import chain
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.store import classes, edits, fleet, groups, intake
+from fcil_aggregator.store import classes, edits, fleet, groups, heads, intake
 from fcil_aggregator.store.batching import rows_with
 from fcil_aggregator.store.classes import Name, Room
 from fcil_aggregator.store.edits import Edit
@@ -72,6 +72,9 @@ class GroupKeeper:
     def save(self, replaced: Sequence[int]) -> None:
         if replaced:
             self._db.execute(sa.delete(ledger).where(ledger.c.seq.in_(replaced)))
+        if any(group.guesses for group in self._added):
+            task = heads.task_in_force(self._db) or 0
+            self._added = [group._replace(head_task=task) for group in self._added]
         edits.add(self._db, self._added)
 
     def change(

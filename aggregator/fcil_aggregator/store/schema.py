@@ -230,6 +230,7 @@ ledger = sa.Table(
     _column("views", sa.Integer),
     _column("images", sa.Integer),
     sa.Column("guesses", sa.LargeBinary),
+    _column("head_task", sa.Integer),
     _column("space", sa.Text),
     _group_seq(),
     sa.Index("ledger_by_id", "family", "id"),

@@ -1,13 +1,14 @@
 """What the fleet's head took the newest groups' views for, under today's class names."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet
 from fcil_aggregator.store.database import decoding
-from fcil_aggregator.store.groups import NO_CLASS, State
+from fcil_aggregator.store.groups import NO_CLASS, SET_ASIDE, State
 from fcil_aggregator.store.schema import ledger
 from fcil_learning.evaluation.quality import Scored
 
@@ -15,20 +16,28 @@ _NEWEST_GROUPS = 20_000
 _decode = msgspec.msgpack.Decoder(list[tuple[int, int]]).decode
 
 
-def newest(db: sa.Connection) -> list[tuple[str, Scored]]:
-    """Kept groups that heads read, newest first, each with the space in which it was scored."""
+class Score(NamedTuple):
+    """A group's score, the space in which it was scored, and whether heads read the group."""
+
+    scored: Scored
+    space: str
+    is_kept: bool
+
+
+def newest(db: sa.Connection) -> list[Score]:
+    """Of the kept and the set-aside groups of closed tasks, newest first."""
     registry, class_of = classes.rows(db), classes.ids_by_name_id(db)
-    columns = (
-        ledger.c[name] for name in ("task", "device", "class_id", "state", "space", "guesses")
-    )
+    columns = ledger.c["task", "head_task", "device", "class_id", "state", "space", "guesses"]
     query = sa.select(*columns).where(
         ledger.c.guesses.is_not(None), ledger.c.seq <= fleet.read(db).summed
     )
     found = []
     rows = db.execute(query.order_by(ledger.c.seq.desc()).limit(_NEWEST_GROUPS))
-    for task, device, class_id, state, space, data in rows:
+    for task, head_task, device, class_id, state, space, data in rows:
+        if state not in (State.KEPT, *SET_ASIDE) or class_id == NO_CLASS:
+            continue
         # A group may have been corrected to a class that the head lacked when it was scored.
-        if state != State.KEPT or class_id == NO_CLASS or task <= registry[class_id].first_task:
+        if head_task < registry[class_id].first_task:
             continue
         guesses: Counter[str] = Counter()
         with decoding("score"):
@@ -37,5 +46,6 @@ def newest(db: sa.Connection) -> list[tuple[str, Scored]]:
             if name_id in class_of:
                 guesses[registry[class_of[name_id]].name] += count
         if guesses:
-            found.append((space, Scored(task, device, registry[class_id].name, guesses)))
+            scored = Scored(task, head_task, device, registry[class_id].name, guesses)
+            found.append(Score(scored, space, state == State.KEPT))
     return found

@@ -10,7 +10,7 @@ from fcil_aggregator.store.groups import NO_CLASS, State
 from fcil_aggregator.store.schema import ledger, means
 from fcil_learning.heads import feature_map
 from fcil_learning.heads.feature_map import FeatureMap
-from fcil_learning.outliers import defence
+from fcil_learning.outliers.class_model import ClassGroups, believed_views
 from fcil_proto.arrays import Floats, Ints
 
 _MOST_GROUPS = 8192
@@ -24,7 +24,8 @@ class Pairs(NamedTuple):
     target: Floats
     sizes: Floats
     classes: Ints
-    devices: np.ndarray
+    devices: list[str]
+    tasks: Ints
     least_classes: int
 
 
@@ -59,23 +60,20 @@ def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
         groups.unpack_means([group.means[target] for group in found]),
         np.array([group.views for group in found], np.float32),
         np.unique([names[group.class_id] for group in found], return_inverse=True)[1],
-        np.array([group.device for group in found]),
+        [group.device for group in found],
+        np.array([group.task for group in found]),
         min(len(names), _LEAST_CLASSES),
     )
 
 
 def fit(pairs: Pairs) -> Fit:
-    source, target, sizes, labels, devices, least_classes = pairs
+    source, target, sizes, labels, devices, tasks, least_classes = pairs
     for label in np.unique(labels):
-        rows = np.flatnonzero(labels == label)
-        owners = defence.numbered(devices[rows].tolist())
-        trusted = [defence.trusted_sizes(x[rows], sizes[rows], owners) for x in (source, target)]
-        sizes[rows] = np.minimum(*trusted)
+        rows = np.flatnonzero(labels == label).tolist()
+        tables = (ClassGroups(x, sizes, devices, tasks).rows(rows) for x in (source, target))
+        sizes[rows] = np.minimum(*map(believed_views, tables))
     # A sole owner's claim cannot be checked, so no group outweighs the usual one by much.
-    kept = sizes > 0
-    sizes = np.minimum(sizes[kept], 4 * np.median(sizes[kept]))
-    source, target = source[kept], target[kept]
-    labels = np.unique(labels[kept], return_inverse=True)[1]
+    sizes = np.minimum(sizes, 4 * np.median(sizes))
     if labels.max() + 1 < least_classes:
         return Fit(None, f"calibrating: it needs paired groups of {least_classes} classes")
     there = feature_map.fit(source, target, sizes, labels)

@@ -71,7 +71,7 @@ def _logits(train: Labelled, rows: Ints, seen: Floats, kind: Transform) -> tuple
     for label, own in members.items():
         views = standardised(transform(train.features[own], kind), scaling)
         ones = np.ones(len(own), np.float32)
-        classes[label] = summarise(views, ones, [0] * len(own), defend=False, keep=keep)
+        classes[label] = summarise(views, ones, [""] * len(own), defend=False, keep=keep)
     known = Pool(seen.shape[1], defend=False).statistics(classes, {c: str(c) for c in classes})
     head = HeadTraining(Job(known, "", kind), prototype_bits=32, exact=True).without_rounds()
     return np.array(known.ids), standardised(seen, scaling) @ head.weights.T + head.bias

@@ -1,4 +1,8 @@
-"""Accuracy with no test set, from what the head took each view for before it was learned."""
+"""Accuracy with no test set, from what the head took each view for before it was learned.
+
+A score says how good the head was that made it, and so belongs to that head's last task, not to
+the task that brought the view.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -17,15 +21,23 @@ _RECENT_PART_VIEWS = 100
 """For one class, one device or one point of the trend."""
 _TREND_POINTS = 40
 _Z = 1.96
-_WRONG_LABEL_SHARE = 0.5
+"""Of a 95% interval, in standard deviations."""
+_TREND_Z = 2.58
+"""Of a 99% interval. A trend is the largest of several differences, so it needs more."""
+_ONE_SIDED = 5
+"""Wrong labels are taken for one other class this many times as often as for their own."""
 _CONFUSIONS = 20
 _LEAST_CONFUSED_VIEWS = 3
 
 
 class Scored(NamedTuple):
-    """How many of a group's views the head took for each class."""
+    """How many of a group's views the head took for each class.
+
+    The group came in `task`, and the head was made from the tasks up to `head_task`.
+    """
 
     task: int
+    head_task: int
     device: str
     label: str
     guesses: dict[str, int]
@@ -58,8 +70,17 @@ class Confusion(msgspec.Struct, frozen=True):
 
 
 class TrendPoint(msgspec.Struct, frozen=True):
+    """The accuracy of the head of `task`, with any heads before it that have few scores."""
+
     task: int
     estimate: Estimate
+
+
+class Trend(NamedTuple):
+    """`rising`, `falling` or `steady`, and the tasks whose heads brought any change."""
+
+    direction: str
+    tasks: range = range(0)
 
 
 def wilson(share: float, views: int, effective_views: float | None = None) -> Estimate:
@@ -102,15 +123,21 @@ def without_wrong_labels(groups: Sequence[Scored]) -> list[Scored]:
             device: _guesses(_recent(own, _RECENT_PART_VIEWS))
             for device, own in _split(members, lambda group: group.device).items()
         }
-        agreeing = sum(
-            count[label] > _WRONG_LABEL_SHARE * count.total() for count in counts.values()
-        )
-        for device, count in counts.items() if 2 * agreeing >= len(counts) else ():
-            usual, views = count.most_common(1)[0]
-            is_one_sided = views > _WRONG_LABEL_SHARE * count.total() and 5 * count[label] < views
-            if usual != label and is_one_sided and count.total() >= LEAST_VIEWS / 2:
-                doubted.add((device, label))
+        usual = {device: _majority(count) for device, count in counts.items()}
+        if 2 * Counter(usual.values())[label] >= len(counts):
+            doubted |= {
+                (device, label)
+                for device, count in counts.items()
+                if usual[device] not in (label, None)
+                and count.total() >= LEAST_VIEWS / 2
+                and _ONE_SIDED * count[label] < max(count.values())
+            }
     return [group for group in groups if (group.device, group.label) not in doubted]
+
+
+def _majority(guesses: Counter[str]) -> str | None:
+    ((name, views),) = guesses.most_common(1)
+    return name if 2 * views > guesses.total() else None
 
 
 def _guesses(groups: Iterable[Scored]) -> Counter[str]:
@@ -155,35 +182,63 @@ def confusions(groups: Sequence[Scored]) -> list[Confusion]:
     return sorted(found, key=lambda item: (-item.share, item.label, item.taken_for))[:_CONFUSIONS]
 
 
+class _HeadScore(NamedTuple):
+    task: int
+    right: int
+    views: int
+
+
+def _by_head(groups: Sequence[Scored]) -> list[_HeadScore]:
+    """Newest first. A head that is put in force again comes again."""
+    runs = ((task, list(run)) for task, run in groupby(groups, lambda group: group.head_task))
+    return [
+        _HeadScore(task, sum(group.right for group in run), sum(group.views for group in run))
+        for task, run in runs
+    ]
+
+
+def _pooled(heads: Iterable[_HeadScore], enough: float = math.inf) -> tuple[int, int]:
+    """The right views and all views of the first heads that have `enough` between them."""
+    right = views = 0
+    for head in heads:
+        if views >= enough:
+            break
+        right, views = right + head.right, views + head.views
+    return right, views
+
+
 def history(groups: Sequence[Scored]) -> list[TrendPoint]:
-    """From groups newest first: runs of whole tasks, oldest first, each named by its last task."""
+    """From groups newest first: runs of heads, oldest first, each named by its last one's task."""
     least = max(_RECENT_PART_VIEWS, sum(group.views for group in groups) / _TREND_POINTS)
-    points: list[TrendPoint] = []
-    run: list[Scored] = []
-    views = 0
-    for _, members in groupby(groups, lambda group: group.task):
-        for group in members:
-            run.append(group)
-            views += group.views
-        if views >= least:
-            points.append(TrendPoint(run[0].task, _plain(run)))
-            run, views = [], 0
-    if views >= LEAST_VIEWS:
-        points.append(TrendPoint(run[0].task, _plain(run)))
+    heads, points, start = _by_head(groups), [], 0
+    right = views = 0
+    for end, head in enumerate(heads, 1):
+        right, views = right + head.right, views + head.views
+        if views >= (least if end < len(heads) else LEAST_VIEWS):
+            points.append(TrendPoint(heads[start].task, wilson(right / views, views)))
+            start, right, views = end, 0, 0
     return points[::-1]
 
 
-def trend(groups: Sequence[Scored]) -> str | None:
-    """`rising`, `falling` or `steady`: the newest half, or recent views, against those before."""
-    recent = _recent(groups, min(_RECENT_VIEWS, sum(group.views for group in groups) / 2))
-    now, before = _plain(recent), _plain(_recent(groups[len(recent) :], _RECENT_VIEWS))
-    if now.accuracy is None or before.accuracy is None:
+def trend(groups: Sequence[Scored]) -> Trend | None:
+    """From groups newest first: the clearest step between one recent head and the one before.
+
+    The heads since a step are compared with those before it. None if no two can be compared.
+    """
+    heads, steps = _by_head(groups), []
+    for place in range(1, len(heads)):
+        right, views = _pooled(heads[:place])
+        old_right, old_views = _pooled(heads[place:], _RECENT_VIEWS)
+        if min(views, old_views) >= LEAST_VIEWS:
+            share = (right + old_right) / (views + old_views)
+            deviation = math.sqrt(share * (1 - share) * (1 / views + 1 / old_views))
+            steps.append(((right / views - old_right / old_views) / (deviation or 1), place))
+        if views >= _RECENT_VIEWS:
+            break
+    if not steps:
         return None
-    variance = sum(
-        item.accuracy * (100 - item.accuracy) / item.views
-        for item in (now, before)
-        if item.accuracy
-    )
-    if abs(now.accuracy - before.accuracy) <= _Z * math.sqrt(variance):
-        return "steady"
-    return "rising" if now.accuracy > before.accuracy else "falling"
+    size, place = max(steps, key=lambda step: abs(step[0]))
+    if abs(size) <= _TREND_Z:
+        return Trend("steady")
+    tasks = range(heads[place].task + 1, heads[place - 1].task + 1)
+    return Trend("rising" if size > 0 else "falling", tasks)

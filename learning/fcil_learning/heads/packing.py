@@ -5,10 +5,13 @@ The numbers here were set on validation images by the `steps` section of benchma
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Final, NamedTuple
 
 import numpy as np
 
+from fcil_learning.heads.rounding import PseudoFeatures, leads
 from fcil_learning.heads.statistics import Statistics
 from fcil_proto import integers, limits
 from fcil_proto.arrays import WHOLE, Array, Bits, Floats
@@ -16,7 +19,13 @@ from fcil_proto.head import Head, class_entry, digest
 from fcil_proto.messages import ClassEntry, Model, Transform, Weights
 
 _STEP, _SMALL_HEAD_STEP = 0.3, 0.1
-"""Of the scaled weights' deviation."""
+"""Of the scaled weights' deviation. It is halved while it costs a class too much."""
+_TOLERATED_LOSS, _SMALL_HEAD_LOSS = 0.05, 0.005
+"""The share of any one class's pseudo features that rounding may lose. On CIFAR-100 the first step
+costs the worst of 100 classes about 0.03."""
+_LARGEST_CODE = integers.LARGEST // 2
+"""So that the difference of two heads can be sent."""
+_FLOAT32: Final = 32
 _SMALL_HEAD = 4096
 """A head of up to this many weights costs too little to be worth coarse steps."""
 _INERTIA, _RESTING_INERTIA = 0.15, 0.75
@@ -61,7 +70,7 @@ class Packer:
         self._known, self._space, self._spread = known, space, min(spread, limits.MAGNITUDE)
         self._transform: Transform = transform
         self._previous = previous
-        self._classes = tuple(self._entry(row, prototype_bits) for row in range(len(known.ids)))
+        self._classes = [self._entry(row, prototype_bits) for row in range(len(known.ids))]
 
     def _entry(self, row: int, bits: Bits) -> ClassEntry:
         known, previous = self._known, self._previous
@@ -86,14 +95,45 @@ class Packer:
         return self._head(packed, bias.clip(-bound, bound), 1)
 
     def quantised(self, weights: Floats, bias: Floats, deviations: Floats) -> Head:
-        """A feature that varies little has large weights, so each is scaled by its deviation."""
-        grid = self._grid(weights, _columns(deviations))
+        """Rounded, if some step costs no class much. If none does, in float32.
+
+        A feature that varies little has large weights, so each is scaled by its deviation.
+        """
+        self._refine_prototypes(weights, bias)
+        tolerated = _SMALL_HEAD_LOSS if is_small(*weights.shape) else _TOLERATED_LOSS
+        least = self._pseudo_features.accuracies(weights, bias) - tolerated
+        for grid, codes in self._roundings(weights, _columns(deviations)):
+            head = self._rounded(grid, codes, bias)
+            if (self._pseudo_features.accuracies(head.weights, head.bias) >= least).all():
+                return head
+        return self.exact(weights, bias, deviations)
+
+    def _refine_prototypes(self, weights: Floats, bias: Floats) -> None:
+        """A prototype goes in float32 if rounding would take it halfway to losing its class."""
+        rounded = np.array([entry.prototype.values() for entry in self._classes])
+        before, after = (leads(rows, weights, bias)[1] for rows in (self._known.means, rounded))
+        for row in np.flatnonzero(after[:, 0] < before[:, 0] / 2):
+            if before[row, 0] > 0:
+                self._classes[row] = self._entry(int(row), _FLOAT32)
+
+    @cached_property
+    def _pseudo_features(self) -> PseudoFeatures:
+        return PseudoFeatures(self._known)
+
+    def _roundings(self, weights: Floats, columns: Array) -> Iterator[tuple[_Grid, Floats]]:
+        """Grids with their codes, the cheapest to send first."""
+        grid = self._grid(weights, columns)
         if near := self._near_previous(weights, grid):
-            grid, codes = near
-        else:
-            codes = np.rint(grid.values)
-        largest = integers.LARGEST // 2  # So that the difference of two heads can be sent.
-        codes = codes.clip(-largest, largest)
+            yield near
+            yield near[0], np.rint(near[0].values)
+        yield grid, np.rint(grid.values)
+        # Packing spends a bit on each step of a code, so float32 is no dearer than large codes.
+        while 0 < 2 * np.abs(grid.values).mean() <= _FLOAT32:
+            grid = _Grid(2 * grid.values, grid.step / 2, columns)
+            yield grid, np.rint(grid.values)
+
+    def _rounded(self, grid: _Grid, codes: Floats, bias: Floats) -> Head:
+        codes = codes.clip(-_LARGEST_CODE, _LARGEST_CODE)
         # Rounding leaves each class's score for its own prototype as it was.
         error = (grid.values - codes) * np.exp(grid.columns.values())
         bias = bias / grid.step + np.vecdot(error, self._known.means)
@@ -127,7 +167,9 @@ class Packer:
         new_mean, old_mean = grid.values[rows].mean(axis=0), old.mean(axis=0)
         old_size = math.sqrt(max(_size(old - old_mean) ** 2 - 1 / 12, 1e-12))
         ratio = _size(grid.values[rows] - new_mean) / old_size
-        if not 1 / _STEP_DRIFT < ratio < _STEP_DRIFT:
+        # A last head whose step had been halved keeps that step.
+        halvings = max(round(-math.log2(ratio)), 0) if ratio else 0
+        if not 1 / _STEP_DRIFT < ratio * 2**halvings < _STEP_DRIFT:
             return None
         values = (grid.values - new_mean) / np.float32(ratio) + old_mean
         codes, change = np.rint(values), values[rows] - old
@@ -139,7 +181,7 @@ class Packer:
             Model(
                 self._space,
                 self._transform,
-                self._classes,
+                tuple(self._classes),
                 digest(weights),
                 weights,
                 Array.of(bias),

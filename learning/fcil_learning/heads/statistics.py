@@ -4,7 +4,7 @@ The result depends on the groups alone, never on the order or the steps in which
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fcil_learning.heads.linalg import Symmetric, is_low_rank
-from fcil_learning.outliers import defence
+from fcil_learning.outliers.class_model import ClassGroups, believed_views
+from fcil_learning.outliers.noise import borne_out, median
 from fcil_proto.arrays import Floats, Ints
 
 CLASS_SAMPLE = 1024
@@ -23,10 +24,6 @@ _TRAINING_GROUPS = 8192
 """About this many become pseudo features."""
 _CLASS_TRAINING_GROUPS = 128
 _LEAST_CLASS_GROUPS = 8
-_SUM_LATITUDE = 4.0
-"""A class's exact mean may be this many times further from its sample's, squared, than chance."""
-_WILD_SPREAD = 3.0
-"""A class whose spread is more than this many times the usual one counts less in the scatter."""
 _SQUARED_LENGTH_BITS = 30
 """Rounded to whole numbers of about this squared length, 2**23 residuals sum exactly in float64."""
 _PRODUCT_ROWS = 1024
@@ -96,22 +93,23 @@ class ClassSummary:
 def summarise(
     means: Floats,
     sizes: Floats,
-    devices: Sequence[Hashable],
+    devices: Sequence[str],
     *,
     defend: bool,
+    tasks: Ints | None = None,
     keep: int = CLASS_SAMPLE,
     total: ClassTotal | None = None,
     map_uncertainty: float = 0.0,
 ) -> ClassSummary:
-    """means [G, D] and sizes [G], with the device that sent each.
+    """means [G, D] and sizes [G], with the device that sent each, and its task if they differ.
 
     The groups come in a fixed shuffle, so that the first `keep` are a fair sample. `total` is
     given if they are themselves only a sample of the class.
     """
-    owners, claimed = defence.numbered(devices), float(sizes.sum())
+    claimed = float(sizes.sum())
     if defend:
-        sizes = defence.trusted_sizes(means, sizes, owners)
-        means, sizes = means[sizes > 0], sizes[sizes > 0]
+        tasks = np.zeros(len(sizes), int) if tasks is None else tasks
+        sizes = believed_views(ClassGroups(means, sizes, devices, tasks))
     views = float(sizes.sum())
     mean = (sizes / np.float32(views)) @ means
     offsets = means - mean
@@ -119,15 +117,14 @@ def summarise(
     if total is not None:
         shift = total.mean.astype(np.float32) - mean
         if defend:  # The sums hold whatever was sent, so the sample must bear them out.
-            allowed = _SUM_LATITUDE * spread / views
-            shift *= min(1.0, math.sqrt(allowed / max(float(shift @ shift), 1e-30)))
+            shift *= math.sqrt(min(1.0, float(borne_out(spread, shift @ shift)) / views))
         mean, offsets, views = mean + shift, offsets - shift, total.views * views / claimed
     kept = slice(keep if len(sizes) > 1 else 0)
     step = max(float(np.abs(offsets).max()), 1e-30) / np.iinfo(np.int16).max
     return ClassSummary(
         mean,
         views,
-        int(owners.max()) + 1,
+        len(set(devices)),
         spread,
         np.rint(offsets[kept] / np.float32(step)).astype(np.int16),
         step,
@@ -198,12 +195,13 @@ class Pool:
         )
 
     def _trusts(self, classes: list[ClassSummary]) -> list[float]:
-        """A class's only owner cannot be checked, but a wild spread does not reach the others."""
+        """A class counts in the covariance only as far as the usual spread bears its own out."""
         spreads = np.array([(item.spread, item.devices) for item in classes if item.spread > 0])
         if not self._defend or not len(spreads):
             return [1.0] * len(classes)
-        widest = _WILD_SPREAD * defence.median(*spreads.T)
-        return [min(1.0, widest / max(item.spread, 1e-30)) ** 2 for item in classes]
+        own = np.array([item.spread for item in classes])
+        trusts: list[float] = np.minimum(borne_out(median(*spreads.T), own), 1).tolist()
+        return trusts
 
     def _scatter(self, terms: dict[int, _Term]) -> Symmetric:
         if is_low_rank(sum(term.groups for term in terms.values()), self._features):
@@ -255,7 +253,7 @@ def statistics_of(groups: Mapping[str, tuple[Floats, Floats]]) -> Statistics:
     """Of one owner's groups: for each class name, their means [G, D] and their sizes [G]."""
     keep = groups_to_keep(len(groups))
     classes = {
-        class_id: summarise(means, sizes, [0] * len(sizes), defend=False, keep=keep)
+        class_id: summarise(means, sizes, [""] * len(sizes), defend=False, keep=keep)
         for class_id, (means, sizes) in enumerate(groups.values())
     }
     pool = Pool(len(classes[0].mean), defend=False)

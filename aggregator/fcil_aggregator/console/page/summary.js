@@ -4,14 +4,14 @@ import { element } from "./dom.js";
 import * as format from "./format.js";
 
 const TRENDS = {
-  rising: { value: "Rising", tone: "good", detail: "Recent views score above those before" },
-  falling: { value: "Falling", tone: "bad", detail: "Recent views score below those before" },
-  steady: { value: "Steady", detail: "No clear change" },
+  rising: { word: "Rising", tone: "good" },
+  falling: { word: "Falling", tone: "bad" },
+  steady: { word: "Steady" },
 };
 const UNKNOWN_TREND = {
   value: "Not known yet",
   tone: "unknown",
-  detail: "Needs more scored views",
+  detail: "Needs scored views of two heads",
 };
 
 function accuracyCard({ status: { quality, privacy } }) {
@@ -22,12 +22,23 @@ function accuracyCard({ status: { quality, privacy } }) {
     return { value: "Not measured yet", tone: "unknown", detail: "Teach more of a known class" };
   }
   const views = format.counted(quality.views, "recent view");
-  return { value: format.accuracy(quality), detail: `${format.interval(quality)}, from ${views}` };
+  const detail = `${format.interval(quality)}, from ${views}, up to task ${quality.measured_task}`;
+  return { value: format.accuracy(quality), detail };
 }
 
-function trendCard({ status }) {
-  if (status.privacy.mode === "masked") return null;
-  return TRENDS[status.quality.trend] ?? UNKNOWN_TREND;
+/** Scores come a task late, so the card says which tasks it speaks of. */
+function trendCard({ status: { quality, privacy } }) {
+  if (privacy.mode === "masked") return null;
+  if (!quality.trend) return UNKNOWN_TREND;
+  const { word, tone } = TRENDS[quality.trend];
+  const [first, last] = quality.changed_by;
+  const tasks = first === last ? `task ${last}` : `tasks ${first} to ${last}`;
+  const waiting =
+    quality.unmeasured_task === null ? "" : `Task ${quality.unmeasured_task}: not measured yet`;
+  if (last === undefined) {
+    return { value: `${word} to task ${quality.measured_task}`, tone, detail: waiting };
+  }
+  return { value: word, tone, detail: [`With ${tasks}`, waiting].filter(Boolean).join(". ") };
 }
 
 function problemsCard({ status, problems }) {

@@ -1,4 +1,4 @@
-"""From format 3: means by group and space, each group's own label, and merges that can be split."""
+"""From format 3: means by space, each group's label and scored head, and merges that can split."""
 
 import json
 import unicodedata
@@ -66,10 +66,13 @@ def _remake_ledger(db: sa.Connection) -> None:
         *_required(sa.Text, "family", "device", "label", "state", "space"),
         *_required(sa.LargeBinary, "id"),
         *_required(sa.Boolean, "accepted"),
-        *_required(sa.Integer, *_INTEGERS),
+        *_required(sa.Integer, "head_task", *_INTEGERS),
         sa.Column("guesses", sa.LargeBinary),
     )
-    op.execute(f"INSERT INTO ledger ({_KEPT}, label) SELECT {_KEPT}, '' FROM old_ledger")
+    op.execute(
+        f"INSERT INTO ledger ({_KEPT}, label, head_task) "
+        f"SELECT {_KEPT}, '', task - 1 FROM old_ledger"
+    )
     op.drop_table("old_ledger")
     op.create_index("ledger_by_id", "ledger", ["family", "id"])
     op.create_index("ledger_by_rank", "ledger", ["class_id", "state", "rank"])

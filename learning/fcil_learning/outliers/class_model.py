@@ -1,0 +1,222 @@
+"""One class under the model: its centre, how its sites differ, and what stands apart from it."""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from fcil_learning.outliers import noise as noises
+from fcil_learning.outliers.noise import LATITUDE, Mean, Noise, borne_out, mean_of
+from fcil_proto.arrays import Floats, Ints
+
+LEAST_VOTERS = 3
+"""With fewer devices, none can be outvoted."""
+_MOST_COMPARED = 128
+"""Of a class's devices, and of its batches that stand apart. It bounds the cost of a task."""
+
+
+class ClassGroups(NamedTuple):
+    """Some groups of one class: means [G, D], views [G], and each one's device and task."""
+
+    means: Floats
+    views: Floats
+    devices: Sequence[str]
+    tasks: Ints
+
+    def rows(self, rows: Sequence[int]) -> "ClassGroups":
+        devices = [self.devices[row] for row in rows]
+        return ClassGroups(self.means[rows], self.views[rows], devices, self.tasks[rows])
+
+
+class Batch(NamedTuple):
+    """What one device taught of a class, in one task or in several."""
+
+    device: str
+    tasks: tuple[int, ...]
+    mean: Mean
+
+
+class Site(NamedTuple):
+    """A device's squared distance from the centre, beyond chance, and the views behind that."""
+
+    distance: float
+    views: float
+
+
+@dataclass(frozen=True)
+class ClassModel:
+    """All that is needed to compare a class with the others. Its size is bounded."""
+
+    centre: Mean
+    noise: Noise | None
+    tasks: list[int]
+    """Those in which it was taught, oldest first."""
+    sites: dict[str, Site]
+    """By device."""
+    suspects: list[Batch]
+    """What is further from the centre than chance, and is not a change that devices agree on."""
+
+
+def fit(groups: ClassGroups, vouched: Container[tuple[str, int]] = ()) -> ClassModel:
+    """`vouched` has the devices and tasks that the operator has accepted.
+
+    What such a device teaches that is like those is no suspect either.
+    """
+    layout = _Layout(groups)
+    centre, noise, batches = layout.centre, layout.noise, layout.batches
+    taught = np.unique(groups.tasks).tolist()
+    if noise is None:
+        return ClassModel(centre, None, taught, {groups.devices[0]: Site(0, centre.views)}, [])
+
+    def is_nearer(batch: Batch, other: Batch) -> bool:
+        return noise.distance(batch.mean, other.mean) < noise.distance(batch.mean, centre)
+
+    changes = layout.changes()
+    apart = [batches[index] for index in layout.apart if index not in changes]
+    changed = {(batches[index].device, *batches[index].tasks) for index in changes}
+    suspects = apart[:]
+    # Small batches may show together what none of them shows alone.
+    for device, own in layout.accounts.items():
+        if len(own.tasks) > 1 and noise.tells_apart(own.mean, centre):
+            leaning = {b.tasks[0] for b in layout.by_device[device] if is_nearer(b, own)}
+            if tasks := [t for t in own.tasks if t in leaning and (device, t) not in changed]:
+                suspects.append(own._replace(tasks=tuple(tasks)))
+    accepted = [batch for batch in apart if (batch.device, batch.tasks[0]) in vouched]
+    for sure in accepted[:_MOST_COMPARED]:
+        suspects = [b for b in suspects if b.device != sure.device or not is_nearer(b, sure)]
+    suspects.sort(key=lambda batch: -batch.mean.views)
+    sites = {
+        device: Site(noise.distance(own.mean, centre), own.mean.views)
+        for device, own in layout.accounts.items()
+    }
+    return ClassModel(centre, noise, taught, sites, suspects[:_MOST_COMPARED])
+
+
+def believed_views(groups: ClassGroups) -> Floats:
+    """[G]: the views that each group counts for in its class's prototype and in the covariance.
+
+    A group, and then all of a device's groups together, count for no more than their distance
+    from the class bears out. Where no device can be outvoted, every claim stands.
+    """
+    if len(set(groups.devices)) < LEAST_VOTERS:
+        return groups.views
+    layout = _Layout(groups)
+    offsets = groups.means - layout.centre.vector
+    for index, place in layout.changes().items():
+        rows = layout.batch_of == index
+        offsets[rows] = groups.means[rows] - place
+    owners, squares = layout.owners, np.vecdot(offsets, offsets)
+    # About the centre, so that it has the sites' usual offset in it as well as the noise.
+    spread = noises.median(squares * groups.views, noises.votes(owners))
+    if not spread:  # Most groups are equal, so there is no scale to judge the others by.
+        return groups.views
+    views = np.minimum(groups.views, borne_out(spread, squares))
+    vectors, claims = noises.stacked(_means_by(owners, offsets, views))
+    believed = np.minimum(claims, borne_out(spread, np.vecdot(vectors, vectors)))
+    # The centre came from half of the devices. Once more, from all that it bears out.
+    vectors -= (believed / believed.sum()) @ vectors
+    believed = np.minimum(claims, borne_out(spread, np.vecdot(vectors, vectors)))
+    return (views * (believed / claims)[owners]).astype(np.float32)
+
+
+class _Layout:
+    """A class's groups by batch and by device, and the centre that follows from those."""
+
+    def __init__(self, groups: ClassGroups) -> None:
+        keys = list(zip(groups.devices, groups.tasks.tolist(), strict=True))
+        self.owners, self.batch_of = _numbered(groups.devices), _numbered(keys)
+        self.noise = noise = noises.measure(groups.means, groups.views, self.owners, self.batch_of)
+        means = _means_by(self.batch_of, groups.means, groups.views)
+        self.batches = [
+            Batch(device, (task,), mean)
+            for (device, task), mean in zip(dict.fromkeys(keys), means, strict=True)
+        ]
+        self.by_device: dict[str, list[Batch]] = defaultdict(list)
+        for batch in self.batches:
+            self.by_device[batch.device].append(batch)
+        self.accounts = {device: _account(own, noise) for device, own in self.by_device.items()}
+        if noise and len(self.accounts) >= LEAST_VOTERS:
+            self.centre = _majority([own.mean for own in self.accounts.values()], noise)
+        else:
+            self.centre = _account(self.batches, noise).mean
+        apart = [
+            n for n, mean in enumerate(means) if noise and noise.tells_apart(mean, self.centre)
+        ]
+        self.apart = sorted(apart, key=lambda n: -means[n].views)
+        """The indices of the batches that are further from the centre than chance."""
+
+    def changes(self) -> dict[int, Floats]:
+        """The batches in `apart` that most devices agree with, each with the place they agree on.
+
+        Two batches agree if each is nearer to the other than to the centre.
+        """
+        needed = max(len(self.accounts) // 2 + 1, 2)
+        apart = [self.batches[index] for index in self.apart]
+        # So that no device can crowd the others out, each has its share of the comparisons.
+        by_device: dict[str, list[Mean]] = defaultdict(list)
+        for batch in apart:
+            by_device[batch.device].append(batch.mean)
+        if not self.noise or len(by_device) < needed:
+            return {}
+        means, most = [batch.mean for batch in apart], max(_MOST_COMPARED // len(by_device), 1)
+        from_centre = self.noise.distances(means, [self.centre])
+        supporters = np.zeros(len(apart), np.float32)
+        places = np.zeros((len(apart), len(self.centre.vector)), np.float32)
+        for own in by_device.values():
+            between = self.noise.distances(means, own[:most])
+            nearer = np.minimum(from_centre, self.noise.distances([self.centre], own[:most]))
+            between[between >= nearer] = np.inf
+            agrees = np.isfinite(between).any(axis=1)
+            supporters += agrees
+            places[agrees] += noises.stacked(own[:most])[0][between[agrees].argmin(axis=1)]
+        agreed = np.flatnonzero(supporters >= needed)
+        return {self.apart[row]: places[row] / supporters[row] for row in agreed}
+
+
+def _account(batches: list[Batch], noise: Noise | None) -> Batch:
+    """What these batches say of their class: the first task, and each later one that fits in."""
+    ordered = sorted(batches, key=lambda batch: batch.tasks)
+    taken: list[int] = []
+    mean: Mean | None = None
+    for tasks, members in groupby(ordered, lambda batch: batch.tasks):
+        fitting = [
+            batch.mean
+            for batch in members
+            if not (mean and noise and noise.tells_apart(batch.mean, mean))
+        ]
+        if fitting:
+            taken += tasks
+            mean = mean_of([*fitting, mean] if mean else fitting)
+    assert mean is not None
+    return Batch(batches[0].device, tuple(taken), mean)
+
+
+def _majority(accounts: list[Mean], noise: Noise) -> Mean:
+    """The mean of just over half of the devices: those that lie closest together."""
+    accounts = accounts[:_MOST_COMPARED]
+    between = noise.distances(accounts, accounts)
+    np.fill_diagonal(between, -np.inf)
+    nearest = np.argsort(between, axis=1, kind="stable")[:, : len(accounts) // 2 + 1]
+    reach = np.take_along_axis(between, nearest[:, -1:], axis=1)
+    most = LATITUDE * float(np.median([mean.views for mean in accounts]))
+    chosen = (accounts[index] for index in nearest[reach.argmin()])
+    return mean_of([Mean(mean.vector, min(mean.views, most)) for mean in chosen])
+
+
+def _means_by(keys: Ints, means: Floats, views: Floats) -> list[Mean]:
+    """keys [G] from 0, means [G, D] and views [G] -> the mean of each key's groups."""
+    order = np.argsort(keys, kind="stable")
+    found = []
+    for rows in np.split(order, np.cumsum(np.bincount(keys))[:-1]):
+        total = views[rows].sum()
+        found.append(Mean((views[rows] / total) @ means[rows], float(total)))
+    return found
+
+
+def _numbered(keys: Iterable[Hashable]) -> Ints:
+    """From 0, in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
