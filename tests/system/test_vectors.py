@@ -17,6 +17,7 @@ from fcil_fleet import Fleet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_learning.evaluation.scenario import Scenario
+from fcil_learning.heads.scaling import Scaling
 from fcil_proto.errors import ExtractorError, InputError
 from support import command, guide_blocks, samples
 from vector_data import blobs, unscaled
@@ -117,6 +118,78 @@ def test_one_device_with_wild_values_does_not_spoil_the_head(fleet, label):
     with fleet.task():
         fleet[3].learn_features(np.random.default_rng(0).uniform(-1e6, 1e6, (30, 8)), label)
     assert accuracy(fleet[0]) > 0.95
+
+
+def readings(rng, level, count, features):
+    return rng.normal(level, 5, (count, features))
+
+
+def recalls(device, rng, levels, features):
+    answers = {k: device.predict_features(readings(rng, v, 200, features)) for k, v in levels}
+    return [np.mean([p.label == name for p in own]) for name, own in answers.items()]
+
+
+@pytest.mark.parametrize("method", ["fclpf-warm", "prototypes"])
+@pytest.mark.parametrize("level", [3000, 300_000])
+def test_a_far_class_does_not_blur_two_near_ones(method, level):
+    rng, levels = np.random.default_rng(0), [("idle", level), ("worn", level + 30), ("off", 0)]
+    with Fleet(2, features=4, method=method) as fleet:
+        for taught in levels[:2], levels[2:]:
+            with fleet.task():
+                for name, value in taught:
+                    fleet[0].learn_features(readings(rng, value, 60, 4), name)
+        assert recalls(fleet[1], rng, levels, 4) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("count", [15, 120])
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_shift_that_every_device_sees_is_taken_in(count, in_turn):
+    rng, levels = np.random.default_rng(0), {"low": 100, "middle": 130, "high": 160}
+
+    def teach(devices, shift, count):
+        with fleet.task():
+            for device in devices:
+                for name, level in levels.items():
+                    device.learn_features(readings(rng, level + shift, count, 4), name)
+
+    with Fleet(3, features=4) as fleet:
+        teach(fleet.devices, 0, 30)
+        for devices in [[device] for device in fleet.devices] if in_turn else [fleet.devices]:
+            teach(devices, 30, count)
+        assert fleet.status().disputes == []
+        head = fleet[0].head
+        raw = Scaling.of(head).scale * head.prototypes + Scaling.of(head).centre
+        moved = raw.mean(axis=1) - [levels[name] for name in head.names]
+        assert moved == pytest.approx(30 * count / (30 + count), abs=2)
+
+
+def test_a_sole_devices_wild_values_are_set_aside():
+    with Fleet(1, features=8) as fleet:
+        teach_all(fleet)
+        with fleet.task():
+            fleet[0].learn_features(np.random.default_rng(0).uniform(-1e6, 1e6, (30, 8)), "0")
+        assert [(d.reason, d.looks_like) for d in fleet.status().disputes] == [("harmful", None)]
+        assert accuracy(fleet.add_device()) > 0.95
+
+
+def test_two_steady_classes_among_varied_ones_keep_their_difference():
+    """Their groups' means would all be rounded alike, in steps that suit the others."""
+    rng = np.random.default_rng(0)
+    centres = rng.gamma(4, size=(5, 256))
+
+    def steady(name, count):
+        shift = 0.02 * (name == "worn") * (np.arange(256) < 2)
+        return centres[4] * (1 + shift + rng.normal(0, 0.02 / 12, (count, 256)))
+
+    with Fleet(3, features=256, settings={"transform": "sqrt-l2"}) as fleet:
+        with fleet.task():
+            for number, centre in enumerate(centres[:4]):
+                fleet[0].learn_features(centre * rng.gamma(2, size=(120, 256)), str(number))
+        with fleet.task():
+            for name in "idle", "worn":
+                fleet[1].learn_features(steady(name, 120), name)
+        for name in "idle", "worn":
+            assert {p.label for p in fleet[2].predict_features(steady(name, 200))} == {name}
 
 
 def test_classes_far_beyond_the_first_change_the_scaling(fleet):

@@ -93,6 +93,8 @@ class Advice:
             )
             for task in range(first, last + 1)[-_MOST_SUSPECTS:]
         ]
+        scoring = self.command("drop", "--task", str(last + 1), "--dry-run")
+        remedies.append(Remedy("If the labels that measured it may be wrong", scoring))
         remedies.append(Remedy("To choose an earlier head to pin", self.command("heads")))
         yield Problem([f"Accuracy fell with {cause}."], remedies)
 

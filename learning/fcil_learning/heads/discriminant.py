@@ -14,8 +14,8 @@ from fcil_learning.heads.statistics import Statistics
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.head import softmax
 
-_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.005, 0.85
-# The next five were set on validation splits by benchmarks/accuracy.py and situations.py.
+_LEAST_SHRINKAGE = 0.005
+# The next four were set on validation splits by benchmarks/accuracy.py and situations.py.
 _HALF_SHRUNK_AT = 0.6
 """Degrees of freedom for each feature at which the estimate and the variances count equally."""
 _SHRINKAGE_STEEPNESS = 1.2
@@ -24,8 +24,10 @@ _TRANSLATED_SHRINKAGE = 0.6
 _FLAT_DEGREES = 30
 """The variances are evened out: by a square root with no degrees of freedom, and half as much
 with this many."""
-_BETWEEN_DEGREES = 100
-"""The most degrees of freedom that the prototypes' own variances count for."""
+_LEAST_VARIANCE = 1e-3
+"""Of the mean one."""
+_LEAST_SPREAD = 1e-4
+"""Of a prototype's squared length."""
 _HELD_OUT = 1500
 _LEAST_HELD_OUT = 4
 
@@ -77,25 +79,18 @@ class Linear:
 
 def covariance(known: Statistics, *, unit: bool) -> Covariance:
     """The fewer groups there are for each feature, the more the estimate is shrunk."""
-    classes, features = known.means.shape
-    degrees = known.degrees_of_freedom
+    features, degrees = known.means.shape[1], known.degrees_of_freedom
     estimate = known.scatter.times(1 / max(degrees, 1))
-    # With few groups, the spread of the prototypes helps to tell which features vary most.
-    within, between = estimate.diagonal().clip(0), known.means.var(axis=0)
-    shape = sum(
-        weight * part / max(float(part.mean()), 1e-30)
-        for weight, part in ((degrees, within), (min(classes - 1, _BETWEEN_DEGREES), between))
-    )
+    # With one group a class, only the spread of the prototypes tells which features vary most.
+    own = estimate.diagonal().clip(0) if degrees >= 1 else known.means.var(axis=0)
     evening = _FLAT_DEGREES / 2 / (degrees + _FLAT_DEGREES)
-    shape = (shape / (degrees + classes) + 1e-3) ** (1 - evening)
-    total = max(float(within.sum()), 1e-4 * float(between.sum()))
-    if degrees < 1:
-        total = unit_spread(known) if unit else float(between.sum())
-    total = max(total, 1e-4 * float(np.vecdot(known.means, known.means).mean()), 1e-12)
+    shape = (own / max(float(own.mean()), 1e-30) + _LEAST_VARIANCE) ** (1 - evening)
+    total = unit_spread(known) if unit and degrees < 1 else float(own.sum())
+    total = max(total, _LEAST_SPREAD * float(np.vecdot(known.means, known.means).mean()), 1e-12)
     variances = np.asarray(shape * (total / np.sum(shape)), np.float32)
     shrinkage = 1 / (1 + (degrees / features / _HALF_SHRUNK_AT) ** _SHRINKAGE_STEEPNESS)
     shrinkage = max(shrinkage, _TRANSLATED_SHRINKAGE * float(known.map_uncertainty.mean()) ** 0.5)
-    return Covariance(estimate, variances, 1 if degrees < 1 else min(shrinkage, _MOST_SHRINKAGE))
+    return Covariance(estimate, variances, shrinkage)
 
 
 def unit_spreads(known: Statistics) -> Floats:
@@ -107,7 +102,7 @@ def unit_spreads(known: Statistics) -> Floats:
 
 def unit_spread(known: Statistics) -> float:
     """That of a typical class."""
-    return max(float(np.median(unit_spreads(known))), 1e-4)
+    return max(float(np.median(unit_spreads(known))), _LEAST_SPREAD)
 
 
 def solve(known: Statistics, shared: Covariance) -> Linear:
@@ -162,7 +157,7 @@ def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means
     noise -= np.median(noise, axis=1, keepdims=True)
     # A head flatters its own prototypes. That shortfall is no noise, so it is not scaled up.
     own, views = (np.arange(len(rows)), rows), known.views[rows]
-    shortfall = (noise[own] / views).sum() / (1 / views**2).sum() / views
+    shortfall = np.median(noise[own] * views) / views
     expected[own] += shortfall
     noise[own] -= shortfall
     logits: Floats = expected + noise * np.sqrt(1 / (1 / sizes + 1 / views))[:, None]
@@ -172,13 +167,17 @@ def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means
 def temperature(logits: Floats, labels: Ints) -> float:
     """The factor on `logits` [N, C] with the least cross-entropy, up to 1.
 
-    Targets are smoothed as Platt did, so a few easy examples do not give certainty.
+    Targets are smoothed as Platt did, so a few easy examples do not give certainty. The doubt
+    is spread over the harmonic mean of the classes' leads, so that one far class does not make the
+    head unsure of all the near ones.
     """
     logits = logits.astype(np.float32)
-    smoothing = 0.25 / (len(labels) + 2)
     own = logits[np.arange(len(labels)), labels]
-    rival = np.sort(logits, axis=1)[:, (logits.shape[1] - 1) // 2]
-    target = float(((1 - smoothing) * own + smoothing * rival).mean())
+    behind = own[:, None] - logits
+    leads = np.array([behind[labels == label].mean(axis=0) for label in np.unique(labels)])
+    leads = leads[leads > 0]
+    lead = 1 / float(np.mean(1 / leads)) if len(leads) else 0.0
+    target = float(own.mean()) - lead / 4 / (len(labels) + 2)
     low, high = 1e-6, 1.0
     for _ in range(12):  # The slope of the loss rises with the factor.
         middle = math.sqrt(low * high)

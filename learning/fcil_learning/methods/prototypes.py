@@ -22,8 +22,6 @@ _FEW_PROTOTYPE_VALUES = 16_384
 _TRANSLATED_BIAS = 0.55
 """Of a typical margin, for a wholly uncertain class among measured ones. Set by the `upgrade`
 section of benchmarks/accuracy.py."""
-_LEAST_START_SCALE = 0.7
-"""With little data, training starts this much less sure of itself, or it finds nothing to learn."""
 _TOLERATED_ERRORS = 0.02
 """A trained head may get this share more of the pseudo features wrong than the discriminant."""
 
@@ -55,7 +53,8 @@ class HeadTraining:
         self._is_exact = exact
         self._is_unit = unit = job.transform == "sqrt-l2"
         self._covariance = discriminant.covariance(known, unit=unit)
-        self._calibrated = discriminant.calibrated(known, self._covariance, unit=unit)
+        self.start = discriminant.calibrated(known, self._covariance, unit=unit)
+        """The calibrated discriminant."""
         spread = discriminant.unit_spread(known) if unit else self._covariance.variances.sum()
         self._packer = Packer(
             known, job.space, job.transform, prototype_bits, float(spread), job.previous
@@ -66,12 +65,7 @@ class HeadTraining:
         """The head to publish, trained on the pseudo features alone if that is worthwhile."""
         if self.is_worthwhile:
             return self.finished(self.first_candidate())
-        return self._with_fair_bias(self._pack(self._calibrated))
-
-    @cached_property
-    def start(self) -> Linear:
-        scale = np.float32(max(1 - self._covariance.shrinkage, _LEAST_START_SCALE))
-        return replace(self._calibrated, rows=self._calibrated.rows * scale)
+        return self._with_fair_bias(self._pack(self.start))
 
     @cached_property
     def surrogate(self) -> Surrogate:
@@ -99,7 +93,7 @@ class HeadTraining:
     def finished(self, best: Candidate) -> Head:
         """The head to publish: at the discriminant's temperature, with the same weights."""
         means = self._known.means
-        scale = self._calibrated.margin(means) / best.linear.margin(means)
+        scale = self.start.margin(means) / best.linear.margin(means)
         return self._with_fair_bias(best.head.rescaled(scale))
 
     def _pack(self, linear: Linear) -> Head:
@@ -117,7 +111,7 @@ class HeadTraining:
             known, self._covariance, head.weights, head.bias, unit=self._is_unit
         )
         if uncertainty.any():
-            margin, measured = self._calibrated.margin(known.means), np.mean(uncertainty == 0)
+            margin, measured = self.start.margin(known.means), np.mean(uncertainty == 0)
             raised = raised + _TRANSLATED_BIAS * margin * measured * uncertainty
         if not raised.any():
             return head

@@ -92,7 +92,7 @@ class _Fleet:
         accused: dict[tuple[int, int | None], set[str]] = defaultdict(set)
         for key, batch, finding in found:
             accused[key, finding.looks_like].add(batch.device)
-        set_aside = {}
+        set_aside: dict[BatchKey, Finding] = {}
         for key, batch, finding in found:
             alike = accused[key, finding.looks_like] | accused[key, None]
             if finding.looks_like is None or self._has_one_meaning(key, alike, batch):
@@ -122,15 +122,14 @@ class _Fleet:
     def _finding(self, key: int, batch: Batch, rival: int) -> Finding | None:
         model = self._classes[key]
         has_votes = len(model.sites) >= LEAST_VOTERS
+        is_later = min(batch.tasks) > model.tasks[0]
         if self._looks_like(key, batch.mean.at_site(self._site), rival):
             if has_votes and self._is_attested(rival, batch.device):
                 return Finding(True, rival)
-            if min(batch.tasks) > max(model.tasks[0], self._classes[rival].tasks[0]):
-                return Finding(False, rival)
-        elif self._noise(key).distance(batch.mean, model.centre) > self._reach:
-            if has_votes or min(batch.tasks) > model.tasks[0]:
-                return Finding(False, None)
-        return None
+            is_rival_earlier = min(batch.tasks) > self._classes[rival].tasks[0]
+            return Finding(False, rival) if is_later and is_rival_earlier else None
+        is_wild = self._noise(key).distance(batch.mean, model.centre) > self._reach
+        return Finding(False, None) if is_wild and (has_votes or is_later) else None
 
     def _looks_like(self, key: int, mean: Mean, rival_key: int) -> bool:
         """Near the rival, and not by chance. An unusual site or a new thing is far from both."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+from fcil_aggregator.admin.advice import Advice
+from fcil_aggregator.cli import main
 from raw_device import amendment
 from stored_fleet import StoredFleet
 
@@ -65,3 +67,62 @@ def test_counts_follow_a_group_that_is_corrected_dropped_or_merged(fleet):
     assert quality(fleet).accuracy == 50
     fleet.operator.merge_classes("cat", "dog")
     assert quality(fleet).accuracy == 100
+
+
+def score_task(fleet, right, wrong):
+    for name in "cat", "dog":
+        scored(fleet, "a", name, right, wrong)
+    return quality(fleet)
+
+
+def problems(fleet):
+    return [problem.text for problem in Advice(fleet.state).problems(fleet.status())]
+
+
+def test_a_fall_belongs_to_the_task_that_made_the_head(fleet, capsys):
+    for _ in range(4):
+        found = score_task(fleet, 19, 1)
+    assert (found.trend, found.measured_task, found.unmeasured_task) == ("steady", 3, 4)
+    main(["status", "--state", str(fleet.state)])
+    assert "The head of task 4: not measured yet" in capsys.readouterr().out
+    for _ in range(2):  # Tasks 5 and 6 are good, and show what task 4 did.
+        found = score_task(fleet, 16, 4)
+        assert (found.trend, found.changed_by) == ("falling", [4, 4])
+        assert problems(fleet) == ["Accuracy fell with task 4."]
+    fleet.operator.drop(task=4)
+    assert problems(fleet) == []
+
+
+def test_a_fall_after_tasks_that_scored_nothing_names_them_all(fleet):
+    score_task(fleet, 19, 1)
+    fleet.teach("a", "owl")
+    fleet.make_head()
+    score_task(fleet, 14, 6)
+    assert problems(fleet) == ["Accuracy fell with one of tasks 1 to 2."]
+
+
+def test_scores_under_a_pin_belong_to_the_pinned_head(fleet):
+    fleet.operator.pin()
+    for _ in range(3):
+        found = score_task(fleet, 19, 1)
+    assert [(point.task, point.estimate.views) for point in found.history] == [(0, 600)]
+    assert (found.trend, found.unmeasured_task) == (None, None)
+
+
+def test_three_tasks_give_a_trend_whatever_their_sizes(fleet):
+    for right, wrong in (43, 3), (9, 1), (14, 1):
+        found = score_task(fleet, right, wrong)
+    assert found.trend == "steady"
+
+
+def test_views_that_are_set_aside_count_against_their_device_alone(stored):
+    for device in "abx":
+        for name in "cat", "dog":
+            stored.teach(device, name)
+    stored.make_head()
+    for device in "abx":
+        stored.teach(device, "dog", 8, guessed="dog")
+    stored.teach("x", "cat", 4, like="dog", guessed="dog")
+    found = quality(stored)
+    assert len(stored.status().disputes) == 1
+    assert (found.accuracy, found.devices[stored.sender("x").device].accuracy) == (100, 66.7)

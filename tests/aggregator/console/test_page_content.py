@@ -49,9 +49,10 @@ def test_accuracy_its_trend_and_confusions(fleet, host, page):
         close_task(host)
     page.goto(host.operator.page())
     expect(page.locator("#summary .value")).to_contain_text(["60.0%", "Falling", "1"])
-    expect(page.locator("#history title")).to_contain_text(["task 1: 90.0%", "task 2: 60.0%"])
+    expect(page.locator("#history title")).to_contain_text(["task 0: 90.0%", "task 1: 60.0%"])
     expect(page.locator("#confusions tbody tr").first).to_have_text("catdog40.0%")
-    expect(page.locator("#problems code").first).to_contain_text("drop --task 2 --dry-run")
+    expect(page.locator("#problems code").first).to_contain_text("drop --task 1 --dry-run")
+    expect(page.locator("#summary")).to_contain_text("With task 1. Task 2: not measured yet")
 
 
 def test_a_copied_command_mends_a_dispute(fleet, host, page):

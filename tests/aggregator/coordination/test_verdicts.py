@@ -109,7 +109,7 @@ def test_honest_differences_are_no_disputes(fleet):
     assert (listed(fleet), fleet.status().suggested_merges) == (set(), [])
 
 
-def test_the_gate_stops_a_sole_devices_swapped_task_and_publishes_the_rest(stored):
+def test_a_sole_devices_swapped_task_is_set_aside_and_the_rest_is_published(stored):
     teach(stored, "a", 20)
     stored.make_head()
     teach(stored, "a", 20, SWAP)
@@ -122,7 +122,7 @@ def test_the_gate_stops_a_sole_devices_swapped_task_and_publishes_the_rest(store
     assert samples(stored) == {"cat": 200, "dog": 200, "owl": 300, "eel": 20}
 
 
-def test_the_gate_never_holds_back_a_correction(fleet):
+def test_a_correction_is_never_held_back(fleet):
     cats, dogs, _ = teach(fleet, "a", 20, SWAP)
     before = fleet.make_head().prototypes
     fleet.send("a", amendment(cats, "dog"))
@@ -131,3 +131,62 @@ def test_the_gate_never_holds_back_a_correction(fleet):
     after = fleet.make_head().prototypes
     assert listed(fleet) == set()
     assert after[0] == pytest.approx(before[1], abs=0.02)
+
+
+@pytest.mark.parametrize("devices", ["ab", "abc", "abcde"])
+def test_what_most_devices_agree_on_is_change(fleet, devices):
+    teach(fleet, devices, 12)
+    fleet.make_head()
+    *first, last = devices[: len(devices) // 2 + 1]
+    teach(fleet, first, 3, SWAP)
+    fleet.make_head()
+    assert {entry[0] for entry in listed(fleet)} == set(first)
+    teach(fleet, last, 3, SWAP)
+    fleet.make_head()
+    assert listed(fleet) == set()
+
+
+@pytest.mark.parametrize("earlier", ["abx", "ab"])
+@pytest.mark.parametrize(("first", "second"), [("cat", "dog"), ("dog", "cat")])
+def test_dropping_one_half_of_a_swap_leaves_the_other_set_aside(fleet, earlier, first, second):
+    teach(fleet, earlier)
+    fleet.teach("d", "eel")
+    fleet.make_head()
+    teach(fleet, "x", 3, SWAP)
+    fleet.make_head()
+    fleet.operator.drop("x", first, 1)
+    for _ in range(2):
+        fleet.make_head()
+        assert listed(fleet) == {("x", second, first, "disputed")}
+        teach(fleet, "a")
+
+
+@pytest.mark.parametrize("other", ["a shelf", "owl"])
+def test_a_catch_all_class_that_is_a_real_class_at_one_site_is_no_dispute(fleet, other):
+    teach(fleet, "abcde")
+    for device, thing in zip("abcde", ["a wall"] * 3 + [other, "cat"], strict=True):
+        fleet.teach(device, "none", 8, like=thing)
+    fleet.make_head()
+    assert (listed(fleet), fleet.status().suggested_merges) == (set(), [])
+
+
+def test_once_a_sole_devices_change_is_accepted_more_of_it_is_taken_in(fleet):
+    teach(fleet, "a", 60)
+    fleet.make_head()
+    teach(fleet, "a", like=SWAP)
+    fleet.make_head()
+    assert len(fleet.operator.accept("a")) == 2
+    teach(fleet, "a", like=SWAP)
+    fleet.make_head()
+    assert listed(fleet) == set()
+
+
+def test_dropping_a_first_task_that_was_the_mistake_takes_the_rest_in(fleet):
+    teach(fleet, "a", like=SWAP)
+    fleet.make_head()
+    teach(fleet, "a")
+    fleet.make_head()
+    assert {entry[3] for entry in listed(fleet)} == {"harmful"}
+    fleet.operator.drop(task=0)
+    fleet.make_head()
+    assert (listed(fleet), samples(fleet)["cat"]) == (set(), 30)

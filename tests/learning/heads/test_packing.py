@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from fcil_learning.heads.packing import makes_no_difference
+from fcil_learning.heads.packing import Packer, makes_no_difference
 from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Job, build_alone
+from fcil_proto.arrays import WHOLE
 from fcil_proto.codec import decode, encode
 from fcil_proto.errors import ProtocolError
 from fcil_proto.head import Head, transform
@@ -86,3 +87,25 @@ def test_the_same_ledger_makes_no_difference():
     fleet = Growing(10)
     old = fleet.build(None)
     assert makes_no_difference(old, fleet.build(old))
+
+
+def far_and_near(gap):
+    """Three classes on a line, two of them `gap` apart, with their exact head."""
+    rng, direction = np.random.default_rng(0), np.linspace(0.2, 1, 16)
+    places = {"idle": 1, "off": -1, "worn": 1 + gap}
+    sizes = np.full(40, 5, "f4")
+    means = {k: v * direction + rng.normal(0, gap / 40, (40, 16)) for k, v in places.items()}
+    known = statistics_of({name: (rows.astype("f4"), sizes) for name, rows in means.items()})
+    weights = known.means - known.means.mean(axis=0)
+    return known, weights, -np.vecdot(weights, known.means + known.means.mean(axis=0)) / 2
+
+
+def test_the_step_and_the_prototypes_are_as_fine_as_the_nearest_classes_need():
+    known, weights, bias = far_and_near(0.002)
+    head = Packer(known, "", "none", 4).quantised(weights, bias, np.ones(16, "f4"))
+    views = known.means[known.sample.rows] * (1 - 5**0.5) + 5**0.5 * known.sample.means
+    assert ((views @ head.weights.T + head.bias).argmax(axis=1) == known.sample.rows).all()
+    assert (head.prototypes @ head.weights.T + head.bias).argmax(axis=1).tolist() == [0, 1, 2]
+    assert head.packed_weights.matrix.bits == WHOLE
+    again = Packer(known, "", "none", 4, previous=head).quantised(weights, bias, np.ones(16, "f4"))
+    assert makes_no_difference(head, again)
