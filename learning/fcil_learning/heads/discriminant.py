@@ -24,10 +24,9 @@ _TRANSLATED_SHRINKAGE = 0.6
 _FLAT_DEGREES = 30
 """The variances are evened out: by a square root with no degrees of freedom, and half as much
 with this many."""
-_LEAST_VARIANCE = 1e-3
-"""Of the mean one."""
-_LEAST_SPREAD = 1e-4
-"""Of a prototype's squared length."""
+_LEAST_SHARE = 1e-4
+"""No feature varies less than this share of the mean variance, and no class less than this share
+of its prototype's squared length."""
 _HELD_OUT = 1500
 _LEAST_HELD_OUT = 4
 
@@ -84,9 +83,9 @@ def covariance(known: Statistics, *, unit: bool) -> Covariance:
     # With one group a class, only the spread of the prototypes tells which features vary most.
     own = estimate.diagonal().clip(0) if degrees >= 1 else known.means.var(axis=0)
     evening = _FLAT_DEGREES / 2 / (degrees + _FLAT_DEGREES)
-    shape = (own / max(float(own.mean()), 1e-30) + _LEAST_VARIANCE) ** (1 - evening)
+    shape = (own / max(float(own.mean()), 1e-30) + _LEAST_SHARE) ** (1 - evening)
     total = unit_spread(known) if unit and degrees < 1 else float(own.sum())
-    total = max(total, _LEAST_SPREAD * float(np.vecdot(known.means, known.means).mean()), 1e-12)
+    total = max(total, _LEAST_SHARE * float(np.vecdot(known.means, known.means).mean()), 1e-12)
     variances = np.asarray(shape * (total / np.sum(shape)), np.float32)
     shrinkage = 1 / (1 + (degrees / features / _HALF_SHRUNK_AT) ** _SHRINKAGE_STEEPNESS)
     shrinkage = max(shrinkage, _TRANSLATED_SHRINKAGE * float(known.map_uncertainty.mean()) ** 0.5)
@@ -102,7 +101,7 @@ def unit_spreads(known: Statistics) -> Floats:
 
 def unit_spread(known: Statistics) -> float:
     """That of a typical class."""
-    return max(float(np.median(unit_spreads(known))), _LEAST_SPREAD)
+    return max(float(np.median(unit_spreads(known))), _LEAST_SHARE)
 
 
 def solve(known: Statistics, shared: Covariance) -> Linear:
@@ -157,7 +156,8 @@ def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means
     noise -= np.median(noise, axis=1, keepdims=True)
     # A head flatters its own prototypes. That shortfall is no noise, so it is not scaled up.
     own, views = (np.arange(len(rows)), rows), known.views[rows]
-    shortfall = np.median(noise[own] * views) / views
+    by_class = [(noise[own] * views)[rows == row].mean() for row in np.unique(rows)]
+    shortfall = np.median(by_class) / views
     expected[own] += shortfall
     noise[own] -= shortfall
     logits: Floats = expected + noise * np.sqrt(1 / (1 / sizes + 1 / views))[:, None]
