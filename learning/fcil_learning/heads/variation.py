@@ -1,6 +1,6 @@
 """How much a view's squared distance from its prototype varies, as far as group means show it."""
 
-from statistics import NormalDist, median
+from statistics import NormalDist
 
 import numpy as np
 
@@ -9,12 +9,18 @@ from fcil_proto.arrays import Floats
 
 USUAL_VARIATION = 0.3
 """For want of groups. The sets of benchmarks/real.py have 0.2 to 0.4."""
-_USUAL_GROUPS = 3
-"""That counts for this many groups."""
+_HALF_BELIEVED_GROUPS = 5
 _LEAST_VIEWS = 3
 """Two are equally far from their mean, which says nothing."""
-MEDIAN_DEVIATIONS = NormalDist().inv_cdf(0.75)
-"""A normal value's median distance from its mean, in standard deviations."""
+_USUAL_SHARE = 0.8
+"""Of groups. The rest may be of another site, or of a dishonest device, and do not count."""
+_ITS_DEVIATIONS = NormalDist().inv_cdf((1 + _USUAL_SHARE) / 2)
+
+
+def robust_deviation(offsets: list[float]) -> float:
+    """The standard deviation of values that lie so far from their middle, but for the farthest."""
+    sizes = sorted(map(abs, offsets))
+    return sizes[int(_USUAL_SHARE * (len(sizes) - 1) + 0.5)] / _ITS_DEVIATIONS
 
 
 def variation_of(known: Statistics, columns: Floats | None) -> float:
@@ -23,7 +29,7 @@ def variation_of(known: Statistics, columns: Floats | None) -> float:
     Features have unit length if `columns` is None. Otherwise each is multiplied by its column.
     """
     sample = known.sample
-    deviations = [MEDIAN_DEVIATIONS * USUAL_VARIATION] * _USUAL_GROUPS
+    deviations: list[float] = []
     rows, starts, counts = np.unique(sample.rows, return_index=True, return_counts=True)
     for row, start, count in zip(rows, starts, counts, strict=True):
         means, sizes = sample.means[start : start + count], sample.sizes[start : start + count]
@@ -35,7 +41,7 @@ def variation_of(known: Statistics, columns: Floats | None) -> float:
             sizes = np.ones_like(sizes)
         usual = float(distances @ sizes / sizes.sum())
         if count > 1 and sizes.sum() >= _LEAST_VIEWS and usual > 0:
-            own = np.abs(distances / usual - 1) * np.sqrt(sizes * count / (count - 1))
+            own = (distances / usual - 1) * np.sqrt(sizes * count / (count - 1))
             deviations += own.tolist()
-    # By the median, so that a few groups of another site, or of a dishonest device, do not count.
-    return median(deviations) / MEDIAN_DEVIATIONS
+    belief = len(deviations) / (len(deviations) + _HALF_BELIEVED_GROUPS)
+    return belief * robust_deviation(deviations or [0]) + (1 - belief) * USUAL_VARIATION

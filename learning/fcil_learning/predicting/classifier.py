@@ -142,8 +142,8 @@ class Classifier:
     @cached_property
     def limits(self) -> Limits:
         """Of what is taken for each class."""
-        columns = None if self.transform == "sqrt-l2" else self.columns
-        return Limits(self.prototypes, self.views, columns, self.spread)
+        is_unit = self.transform == "sqrt-l2"
+        return Limits(self.prototypes, self.views, self.columns, self.spread, is_unit=is_unit)
 
     def distances(self, features: Floats) -> tuple[Floats, Floats]:
         """Each feature's squared distance from the class that it is taken for; and the limits."""

@@ -26,7 +26,7 @@ _SITE_WEIGHT = 6.0
 """How far a class lies from its prototype here counts for this much more than other scatter."""
 _MIX_RIDGE = 0.12
 """Of a view's spread, in writing a new prototype as a mix of the known ones."""
-_HALF_BELIEVED_FRAMES = 8.0
+_HALF_BELIEVED_FRAMES = 10.0
 """What that mix leaves over is half believed with this many frames: the rest may be noise."""
 _NOISE_SHARE = 0.68
 """A prototype scores its own noise. A new class's bias makes up for this share of that."""

@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 
-from fcil_learning.heads.variation import MEDIAN_DEVIATIONS, USUAL_VARIATION
+from fcil_learning.heads.variation import USUAL_VARIATION, robust_deviation
 from fcil_learning.predicting.taught import Total
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
@@ -24,6 +24,8 @@ _FEW_VIEWS = 3
 _SHARE_OF_THE_WAY = 0.5
 """Of the squared distance to the nearest other class. Set by `people` in benchmarks/real.py."""
 _LEAST_SITE_VIEWS = 10
+_HALF_BELIEVED_VIEWS = 200
+"""With this many views in all, the head's measure of each feature's deviation counts half."""
 
 
 @dataclass(frozen=True)
@@ -47,22 +49,19 @@ class Spread:
 class Limits:
     """For prototypes [C, D] of `views` [C] each.
 
-    Features have unit length if `columns` is None. Otherwise each is multiplied by its column,
-    about 1 / its deviation.
+    `columns` [D] are about 1 / each feature's deviation. `is_unit` if features have unit length.
     """
 
     def __init__(
-        self, prototypes: Floats, views: Floats, columns: Floats | None, spread: Spread
+        self, prototypes: Floats, views: Floats, columns: Floats, spread: Spread, *, is_unit: bool
     ) -> None:
         self._prototypes, self._views, self._spread = prototypes, views, spread
-        self._is_unit = columns is None
-        self._variation = spread.variation or USUAL_VARIATION
-        self.weights = np.ones(prototypes.shape[1], np.float32)
-        """[D]: of each feature's squared difference."""
-        if columns is not None:
-            self.weights = columns**2 * np.mean(columns**-2)
-            # Chance alone varies a sum of so few squares this much.
-            self._variation = max(self._variation, math.sqrt(2 / len(columns)))
+        self._is_unit = is_unit
+        weights = columns ** (2 * float(views.sum() / (views.sum() + _HALF_BELIEVED_VIEWS)))
+        self.weights: Floats = weights * np.mean(columns**-2) / np.mean(weights * columns**-2)
+        """[D]: of each feature's squared difference. They leave the usual distance as it is."""
+        # Chance alone varies a sum of so few squares by the second amount.
+        self._variation = max(spread.variation or USUAL_VARIATION, math.sqrt(2 / len(columns)))
         self._margin = 1 + UNKNOWN_ABOVE * self._variation
 
     @cached_property
@@ -114,7 +113,7 @@ class Limits:
         if all_views < _LEAST_SITE_VIEWS:
             return 0.0
         typical = float(median(held_out))
-        between_classes = float(median(abs(own - typical) for own in held_out)) / MEDIAN_DEVIATIONS
+        between_classes = robust_deviation([float(own) - typical for own in held_out])
         return typical + UNKNOWN_ABOVE * math.hypot(self._variation * usual, between_classes)
 
     def distances(self, features: Floats, rows: Ints | int) -> Floats:
