@@ -55,7 +55,8 @@ class Prior:
         self._between = _BETWEEN_WEIGHT / score
 
     def _scaled(self, features: Floats) -> Floats:
-        return (features - self._centre) * self._head.columns
+        scaled: Floats = (features - self._centre) * self._head.columns
+        return scaled
 
     def fitted(
         self, lacked: Mapping[str, Total], known: Mapping[str, Total], rows: Mapping[str, Floats]

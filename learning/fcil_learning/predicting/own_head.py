@@ -108,10 +108,9 @@ class OwnHead:
         head, own = self._head, self._own
         if self._prior and (own.lacked or own.known):
             head = self._prior.fitted(own.lacked, own.known, own.rows.by_class)
-        views, frames = (
-            {head.rows[key]: item for key, item in by_key.items() if key in head.rows}
-            for by_key in (own.totals(), own.rows.by_class)
-        )
+        row_of = head.rows
+        views = {row_of[key]: total for key, total in own.totals().items() if key in row_of}
+        frames = {row_of[key]: rows for key, rows in own.rows.by_class.items() if key in row_of}
         spread = replace(head.spread, site_views=views, site_frames=frames)
         return replace(head, spread=spread, scaling=self._scaling)
 

@@ -106,7 +106,7 @@ class Limits:
             if taught.views >= 1 and (views := self._views[row]) >= _FEW_VIEWS:
                 within = usual * (1 - 1 / taught.views)
                 if self._is_unit:
-                    within = 1 - taught.mean @ taught.mean
+                    within = 1 - float(taught.mean @ taught.mean)
                 # These views have drawn the prototype towards them, and a new one has not.
                 held_out.append((within + self.distances(taught.mean, row)) * views / (views - 1))
                 all_views += taught.views
