@@ -7,7 +7,7 @@ from typing import Any, Self
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, as_image, as_images
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import arguments
+from fcil_edge.teaching import arguments, vector_space
 from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import ImageError, NoClassesError
@@ -84,7 +84,7 @@ class Predicting(ABC):
     def _checked_rows(self, features: Any, space: str, head: Classifier) -> Floats:
         if not vector_name(space):
             return arguments.features(features, head.dim)
-        return arguments.vectors(features, head.dim, self._store.fleet.vector_columns)[0]
+        return vector_space.read_rows(self._store.fleet, features, head.dim).values
 
     @property
     def classes(self) -> list[str]:

@@ -15,6 +15,8 @@ MESSAGE_BYTES = 512 * 1024 * 1024
 
 CLASSES = 10_000
 FEATURES = 8192
+COLUMN_NAME_BYTES = REQUEST_BYTES // 4
+"""All the names of a table's columns, which must fit into an entry beside its means."""
 GROUPS = 256
 """Groups in one ledger entry."""
 GROUP_VIEWS = 100_000

@@ -33,6 +33,8 @@ Transform: TypeAlias = Literal["none", "sqrt-l2"]
 Features: TypeAlias = Annotated[
     tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=64)
 ]
+Columns: TypeAlias = Annotated[tuple[str, ...], Meta(max_length=limits.FEATURES)]
+"""The names of a plain vector's values, in order."""
 Recipe: TypeAlias = dict[str, bool | int | float | str | None]
 """What a method's aggregator half tells its device half."""
 Digests: TypeAlias = Annotated[bytes, Meta(max_length=DIGEST_BYTES * (limits.CLASSES + 1))]
@@ -138,6 +140,8 @@ class Plan(Message, frozen=True):
     upgrade: ExtractorFile | None = None
     spaces: tuple[Space, ...] = ()
     masking: Masking | None = None
+    columns: Columns | None = None
+    """In a fleet of plain vectors. It is empty until an entry has named them."""
 
 
 class Notice(Message, frozen=True):
@@ -287,6 +291,8 @@ class Contribute(Message, frozen=True):
     guessed: Annotated[tuple[str, ...], Meta(max_length=limits.CLASSES)] = ()
     basis: Annotated[bytes, Meta(max_length=DIGEST_BYTES)] = b""
     revision: Count = 0
+    columns: Columns = ()
+    """Given while the plan's are empty. The fleet takes the first, and refuses any others."""
 
     @property
     def group_ids(self) -> list[bytes]:
@@ -326,7 +332,8 @@ class Pool(Message, frozen=True):
     receipt: Receipt = b""
     claims: Claims = ()
     revision: Count = 0
-    """As in `Contribute`."""
+    columns: Columns = ()
+    """Both are as in `Contribute`."""
 
     @property
     def group_ids(self) -> list[bytes]:

@@ -21,6 +21,7 @@ def checked_contribution(message: Contribute, offer: Offer) -> Contribute:
     """
     if offer.plan.masking:
         raise ProtocolError("A masked fleet takes pieces, and no means.")
+    _check_columns(message, offer)
     for item in message.classes:
         if (item.paired is None) != (message.paired_space is None):
             raise ProtocolError(f"{item.name!r} has paired means only if there is a paired space.")
@@ -38,6 +39,12 @@ def checked_contribution(message: Contribute, offer: Offer) -> Contribute:
     return message
 
 
+def _check_columns(message: Contribute | Pool, offer: Offer) -> None:
+    is_for_vectors = offer.plan.columns is not None
+    if message.columns and not (is_for_vectors and len(message.columns) in offer.dims.values()):
+        raise ProtocolError("`columns` has one name for each value of a plain vector.")
+
+
 def _unknown_space() -> RefusedError:
     return RefusedError(
         "extractor",
@@ -50,6 +57,7 @@ def checked_pieces(message: Pool, offer: Offer) -> Pool:
     plan, masking = offer.plan, offer.plan.masking
     if masking is None:
         raise ProtocolError("This fleet is not masked, so it takes no pieces.")
+    _check_columns(message, offer)
     for piece in message.pieces:
         layout = read_label(piece.seal.label).layout
         if layout.space not in plan.spaces or layout.paired_space not in (None, *offer.dims):

@@ -55,6 +55,11 @@ class Requests:
     async def perform(self, sender: Sender, request: m.Message) -> m.Message:
         """The answer. Raises RefusedError, or StateError if the store fails."""
         store = self._store
+        if isinstance(request, m.Contribute | m.Pool) and request.columns:
+            try:
+                await store.write(fleet.name_columns, request.columns)
+            finally:  # A device that is refused learns the fleet's names from the new plan.
+                await self._live.refresh()
         match request:
             case m.Contribute():
                 return await store.write(ledger.contribute, sender, request, self._quotas)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import schema
 from fcil_aggregator.store.database import decoding
-from fcil_proto.errors import ExtractorError
+from fcil_proto.errors import ExtractorError, RefusedError
 from fcil_proto.extractor import read_info
 from fcil_proto.limits import FEATURES, MESSAGE_BYTES
 from fcil_proto.messages import ExtractorFile, Transform
@@ -80,6 +80,8 @@ class FleetRow(msgspec.Struct, frozen=True):
     whitening: bytes | None = None
     directions: int | None = None
     """With an ε: the digest of the whitening, and the length of a whitened view."""
+    column_names: tuple[str, ...] | None = None
+    """Of plain vectors, once an entry has given them."""
 
     @property
     def is_masked(self) -> bool:
@@ -121,6 +123,7 @@ class _Changes(TypedDict, total=False):
     epsilon: float
     whitening: bytes
     directions: int
+    column_names: tuple[str, ...]
 
 
 def read(db: sa.Connection) -> FleetRow:
@@ -147,6 +150,15 @@ def close_task(db: sa.Connection) -> None:
 def mark_edited(db: sa.Connection) -> None:
     """Call for a new head."""
     update(db, ledger_version=new_stamp())
+
+
+def name_columns(db: sa.Connection, names: tuple[str, ...]) -> None:
+    """Keep the first names of the vectors' columns. Raises RefusedError for any others."""
+    known = read(db).column_names
+    if known is None:
+        update(db, column_names=names)
+    elif known != names:
+        raise RefusedError("extractor", "The fleet has other columns, or another order of them.")
 
 
 def secret(db: sa.Connection, name: str) -> bytes:

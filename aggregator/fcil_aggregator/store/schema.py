@@ -66,6 +66,7 @@ fleet = sa.Table(
     sa.Column("epsilon", sa.Double),
     sa.Column("whitening", sa.LargeBinary),
     sa.Column("directions", sa.Integer),
+    sa.Column("column_names", sa.JSON),
 )
 
 secrets = sa.Table(

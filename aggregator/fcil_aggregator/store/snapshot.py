@@ -13,7 +13,7 @@ from fcil_learning.methods import method_named
 from fcil_proto import limits
 from fcil_proto.head import Head
 from fcil_proto.messages import Masking, Notice, Plan, Transform
-from fcil_proto.vectors import is_standardised
+from fcil_proto.vectors import is_standardised, vector_name
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ def read_snapshot(db: sa.Connection, settings: Settings, last: Snapshot | None) 
         if current and is_standardised(current.space, row.transform):
             # Eight bits across a row would leave nothing of its small columns.
             plan = replace(plan, bits=32)
+    if any(map(vector_name, plan.spaces)):
+        plan = replace(plan, columns=row.column_names or ())
     return Snapshot(
         plan,
         _notice(row),

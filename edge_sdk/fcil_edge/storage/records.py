@@ -167,7 +167,9 @@ class FleetRecord(Record, frozen=True):
     calibrations: dict[str, float] = {}
     """By space: the limit of known images that `calibrate` found, as `Spread` has it."""
     vector_columns: tuple[str, ...] | None = None
-    """The names of their values, once a table has been taught."""
+    """The names of their values, in the stored order: the fleet's, or else the first table's."""
+    first_table_columns: tuple[str, ...] | None = None
+    """Those of the first table that was taught here, in its own order."""
 
     @property
     def is_for_vectors(self) -> bool:

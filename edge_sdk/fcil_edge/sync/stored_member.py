@@ -108,7 +108,7 @@ class StoredMember:
             return Equipment()
         if self._has_vectors(plan):
             try:
-                vector_space.join_fleet(self._store, plan.extractor)
+                vector_space.join_fleet(self._store, plan.extractor, plan.columns)
             except ExtractorError as error:
                 return Equipment(error=error)
             return Equipment()

@@ -183,6 +183,8 @@ class StoredOutbox:
             made = entry_messages.contribution(store, entry.id, record, same, with_scores=scores)
         sent = {group.number for some in made[1] for group in some}
         groups.set_state(db, {group.number for group in own} - sent, GroupState.UNSURE)
+        if made[0] and plan.columns == ():  # The fleet takes names, and has none yet.
+            return replace(made[0], columns=store.fleet.vector_columns or ()), made[1]
         return made
 
     # What the aggregator answers

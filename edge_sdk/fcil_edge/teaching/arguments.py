@@ -17,7 +17,7 @@ from fcil_edge.inference.providers import Provider
 from fcil_edge.storage.classes import SHARINGS, Sharing
 from fcil_edge.storage.extractor_cache import ExtractorSource
 from fcil_edge.teaching.results import Addition
-from fcil_edge.teaching.tables import Columns, read_table
+from fcil_edge.teaching.tables import Columns, Rows, read_table
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError
@@ -164,24 +164,20 @@ def _endless(names: Iterable[str]) -> Iterator[str]:
 def features(given: object, dim: int) -> Floats:
     """[N, dim] float32, from that or from one row."""
     wanted = f"Features must be floats of shape (N, {dim}), as the fleet's extractor gives them"
-    return _rows(given, range(dim, dim + 1), "f", wanted, None)[0]
+    return _rows(given, range(dim, dim + 1), "f", wanted, None).values
 
 
-def vectors(
-    given: object, length: int | None, columns: Columns | None
-) -> tuple[Floats, Columns | None]:
+def vectors(given: object, length: int | None, columns: Columns | None) -> Rows:
     """As `features`, for plain vectors: of any numbers and, if it is None, of any length.
 
-    A table is put in the order of `columns`. The result has those, or else the table's own.
+    A table is put in the order of `columns`.
     """
     lengths = range(length or 1, (length or limits.FEATURES) + 1)
     shape = f"(N, {length or f'up to {limits.FEATURES}'})"
     return _rows(given, lengths, "fiub", f"Vectors must be numbers of shape {shape}", columns)
 
 
-def _rows(
-    given: object, lengths: range, kinds: str, wanted: str, columns: Columns | None
-) -> tuple[Floats, Columns | None]:
+def _rows(given: object, lengths: range, kinds: str, wanted: str, columns: Columns | None) -> Rows:
     try:
         table = read_table(given)
     except Exception as error:  # Ragged lists and tensors each raise their own kind.
@@ -196,7 +192,7 @@ def _rows(
         -limits.MAGNITUDE <= float(array.min()) <= float(array.max()) <= limits.MAGNITUDE
     ):
         raise InputError(f"The features hold NaN, infinity or a value past {limits.MAGNITUDE:g}.")
-    return np.ascontiguousarray(array, np.float32), columns or table.columns
+    return Rows(np.ascontiguousarray(array, np.float32), columns or table.columns, table.columns)
 
 
 def _shown(value: object) -> str:

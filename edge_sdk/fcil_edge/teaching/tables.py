@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError
 
 Columns: TypeAlias = tuple[str, ...]
@@ -27,17 +28,9 @@ class Table(NamedTuple):
         place = {name: index for index, name in enumerate(self.columns)}
         if len(place) == len(self.columns) == len(known) and place.keys() == set(known):
             return self.values[:, [place[name] for name in known]]
-        missing = [name for name in known if name not in place]
-        extra = sorted(place.keys() - set(known))
-        faults = [
-            f"{fault} {_listed(names)}"
-            for fault, names in (("lacks", missing), ("also has", extra))
-            if names
-        ]
         raise InputError(
-            f"This device learned the columns {_listed(known)}, and this table "
-            f"{' and '.join(faults) or 'repeats a name'}. Give those columns, or an array with no "
-            "names in their order."
+            f"This device's vectors have the columns {_listed(known)}, and this table "
+            f"{difference(self.columns, known)}. Give those columns."
         )
 
     def first_non_number(self) -> str | None:
@@ -48,6 +41,29 @@ class Table(NamedTuple):
                     name = repr(self.columns[column]) if self.columns else column
                     return f"row {row} has {repr(value)[:40]} in column {name}"
         return None
+
+
+class Rows(NamedTuple):
+    """Checked `values` [N, D] in the order of `columns`, from a table that had `given_columns`."""
+
+    values: Floats
+    columns: Columns | None
+    given_columns: Columns | None
+
+
+def difference(columns: Columns, known: Columns) -> str:
+    """Say how `columns` differ from `known`, in words that follow "this table"."""
+    have, want = set(columns), set(known)
+    missing, extra = [name for name in known if name not in have], sorted(have - want)
+    faults = [
+        f"{fault} {_listed(names)}"
+        for fault, names in (("lacks", missing), ("also has", extra))
+        if names
+    ]
+    if faults or len(have) < len(columns) or len(want) < len(known):
+        return " and ".join(faults) or "repeats a name"
+    own, other = next(pair for pair in zip(columns, known, strict=True) if pair[0] != pair[1])
+    return f"has {own!r} in the place of {other!r}"
 
 
 def read_table(given: Any) -> Table:

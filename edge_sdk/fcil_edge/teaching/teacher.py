@@ -74,10 +74,9 @@ class Teacher:
 
     def vectors(self, vectors: Any, labels: Any) -> FrameSource:
         store = self._store
-        fleet = store.fleet
-        rows, columns = arguments.vectors(vectors, fleet.vector_length, fleet.vector_columns)
-        names = arguments.label_names(labels, rows, len(rows))
-        vector_space.settle_shape(store, rows.shape[1], columns)
+        table = vector_space.read_rows(store.fleet, vectors, store.fleet.vector_length)
+        names = arguments.label_names(labels, table.values, len(table.values))
+        rows = vector_space.settle_shape(store, table)
         return FeatureFrames({store.fleet.space or "": rows}, names)
 
     def _note_scales(self, *extractors: Extractor | None) -> None:

@@ -30,6 +30,7 @@ def upgrade() -> None:
         *_required(sa.Text, "name", "founder"),
         *_required(sa.Integer, "first_task", "target"),
     )
+    op.add_column("fleet", sa.Column("column_names", sa.JSON))
     _move_means()
     _remake_ledger(db)
     _remake_sums(db)
