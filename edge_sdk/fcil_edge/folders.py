@@ -61,12 +61,8 @@ def class_folders(root: Path) -> ClassFolders:
     found = ClassFolders()
     above = _ancestors(root) | {root.resolve()}
     images: dict[Path, list[Path]] = {}
-    loose_files = []
-    for entry in _visible(root):
-        path = Path(entry.path)
-        if not _is_folder(entry):
-            loose_files.append(path)
-        elif is_unlabelled(path.name):
+    for path in subfolders(root):
+        if is_unlabelled(path.name):
             found.unlabelled.append(path)
             found.ignored.extend(_walk(path, set(above)))
         else:
@@ -77,7 +73,7 @@ def class_folders(root: Path) -> ClassFolders:
                     found.ignored.append(file)
             if path not in images:
                 found.empty.append(path.name)
-    found.ignored.extend(loose_files)
+    found.ignored.extend(loose_files(root))
     check_folders_are_classes(images, found.ignored)
     for folder, own in images.items():
         _check_class_name(folder)
@@ -94,6 +90,11 @@ def class_folders(root: Path) -> ClassFolders:
 def subfolders(folder: Path) -> list[Path]:
     """The visible folders directly in `folder`, in name order."""
     return [folder / entry.name for entry in _visible(folder) if _is_folder(entry)]
+
+
+def loose_files(folder: Path) -> list[Path]:
+    """The visible files directly in `folder`, in name order."""
+    return [folder / entry.name for entry in _visible(folder) if not _is_folder(entry)]
 
 
 def _check_class_name(folder: Path) -> None:

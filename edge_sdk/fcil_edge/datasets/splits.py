@@ -1,5 +1,6 @@
 """Labelled images or vectors, with a training and a test split."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from fcil_edge.datasets.cifar import is_cifar100, read_cifar100
 from fcil_edge.datasets.vectors import read_vectors
 from fcil_edge.folder_layouts import SplitKind, split_kind
-from fcil_edge.folders import class_folders, subfolders
+from fcil_edge.folders import ClassFolders, class_folders, loose_files, subfolders
 from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name, name_key
 
@@ -21,11 +22,13 @@ class Split:
     """Images, as paths or uint8 arrays of height x width x 3, and the class name of each.
 
     In a data set of vectors, each "image" is a row. `sites` names the device that holds each.
+    `notes` has a sentence for whatever was found beside the images, and is not used.
     """
 
     images: Sequence[Path | np.ndarray]
     labels: list[str]
     sites: list[str] | None = None
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,7 +37,8 @@ class Split:
         """The images at `indices`, in that order."""
         chosen = list(indices)
         sites = self.sites and [self.sites[i] for i in chosen]
-        return Split([self.images[i] for i in chosen], [self.labels[i] for i in chosen], sites)
+        images, labels = [self.images[i] for i in chosen], [self.labels[i] for i in chosen]
+        return Split(images, labels, sites, self.notes)
 
     def only(self, classes: Collection[str]) -> "Split":
         """The images of `classes`."""
@@ -92,6 +96,11 @@ class Dataset:
         return sorted(set(self.train.sites or ()))
 
     @property
+    def notes(self) -> list[str]:
+        """What was left out of either split, in sentences for the user."""
+        return list(dict.fromkeys(self.train.notes + self.test.notes))
+
+    @property
     def features(self) -> int | None:
         """The length of a row, if the data is vectors."""
         first = self.train.images[0]
@@ -134,14 +143,21 @@ def load_vectors(file: Path) -> Dataset:
     """Read an .npz file with train_x, train_y, test_x, test_y and, optionally, train_device."""
     if not file.is_file():
         raise InputError(f"There is no file at {file}. Check the path.")
-    train, test = (Split(list(rows), labels, sites) for rows, labels, sites in read_vectors(file))
+    train, test = (
+        Split(list(own.rows), own.labels, own.sites, own.notes) for own in read_vectors(file)
+    )
     return _matched(file.stem, train, test)
 
 
 def folder_split(root: Path) -> Split:
     """The images in root/CLASS/."""
     found = class_folders(root)
-    return Split(list(found.paths), list(found.labels))
+    return Split(list(found.paths), list(found.labels), notes=_notes(found, root, root.name))
+
+
+def _notes(found: ClassFolders, folder: Path, shown: str) -> tuple[str, ...]:
+    """Reports are passed around, so paths start at `folder`, which is called `shown`."""
+    return tuple(f"In {shown}: {note.replace(f'{folder}{os.sep}', '')}" for note in found.notes())
 
 
 def _site_folders(root: Path) -> Split:
@@ -149,6 +165,7 @@ def _site_folders(root: Path) -> Split:
     images: list[Path | np.ndarray] = []
     labels: list[str] = []
     sites: list[str] = []
+    notes = _notes(ClassFolders(ignored=loose_files(root)), root, root.name)
     for site in subfolders(root):
         if not subfolders(site):
             raise InputError(
@@ -159,7 +176,8 @@ def _site_folders(root: Path) -> Split:
         images += found.paths
         labels += found.labels
         sites += [site.name] * len(found.labels)
-    return Split(images, labels, sites)
+        notes += _notes(found, site, f"{root.name}/{site.name}")
+    return Split(images, labels, sites, notes)
 
 
 def _split_folders(root: Path, read_training: Callable[[Path], Split]) -> tuple[Split, Split]:

@@ -1,5 +1,6 @@
 """Reading labelled vectors from an .npz file. Nothing in it is unpickled."""
 
+import difflib
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,6 +15,9 @@ from fcil_proto.names import clean_name
 
 _REQUIRED = ("train_x", "train_y", "test_x", "test_y")
 _DEVICES = "train_device"
+_DEVICE_NAMES = (_DEVICES, "device", "train_site", "site")
+_MISSPELT = 0.85
+"""Names this alike differ by a letter or two."""
 _DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
@@ -23,12 +27,14 @@ class LabelledRows(NamedTuple):
     rows: Floats
     labels: list[str]
     sites: list[str] | None = None
+    notes: tuple[str, ...] = ()
+    """A sentence for each array of the file that is not used."""
 
 
 def read_vectors(file: Path) -> tuple[LabelledRows, LabelledRows]:
     """The training and the test rows. Raises InputError, which names the array that is wrong."""
     try:
-        arrays = _arrays(file)
+        arrays, unused = _arrays(file)
         train, test = (_labelled(arrays, split) for split in ("train", "test"))
         if train.rows.shape[1] != test.rows.shape[1]:
             raise InputError(
@@ -36,12 +42,27 @@ def read_vectors(file: Path) -> tuple[LabelledRows, LabelledRows]:
             )
         if _DEVICES in arrays:
             train = train._replace(sites=_names(arrays, _DEVICES, len(train.rows)))
+        else:
+            _refuse_misspelt_devices(unused)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    return train, test
+    read = ", ".join((*_REQUIRED, _DEVICES))
+    notes = tuple(f"The array {name!r} is not used. Only {read} are read." for name in unused)
+    return train._replace(notes=notes), test
 
 
-def _arrays(file: Path) -> dict[str, np.ndarray]:
+def _refuse_misspelt_devices(unused: list[str]) -> None:
+    """Without its devices, the data would be split at random and give other results."""
+    for name in unused:
+        if difflib.get_close_matches(name.lower(), _DEVICE_NAMES, cutoff=_MISSPELT):
+            raise InputError(
+                f"It has an array {name!r}, but no {_DEVICES}. If that is each training row's "
+                f"device, save it as {_DEVICES}. If not, leave it out."
+            )
+
+
+def _arrays(file: Path) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Those that are used, and the names of the others."""
     try:
         archive = zipfile.ZipFile(file)
     except _DAMAGE:
@@ -53,7 +74,8 @@ def _arrays(file: Path) -> dict[str, np.ndarray]:
                 f"It lacks {', '.join(missing)}. It needs {', '.join(_REQUIRED)}, and has "
                 f"{', '.join(present) or 'nothing'}."
             )
-        return {name: _array(archive, name) for name in (*_REQUIRED, _DEVICES) if name in present}
+        used = {name: _array(archive, name) for name in (*_REQUIRED, _DEVICES) if name in present}
+        return used, [name for name in present if name not in used]
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -12,7 +12,7 @@ from fcil_proto.errors import InputError
 
 Columns: TypeAlias = tuple[str, ...]
 _NUMBER = (float, int, np.floating, np.integer, np.bool_, Decimal)
-_SHOWN_COLUMNS = 5
+_SHOWN_NAMES = 5
 
 
 class Table(NamedTuple):
@@ -29,7 +29,7 @@ class Table(NamedTuple):
         if len(place) == len(self.columns) == len(known) and place.keys() == set(known):
             return self.values[:, [place[name] for name in known]]
         raise InputError(
-            f"This device's vectors have the columns {_listed(known)}, and this table "
+            f"This device's vectors have the columns {listed(known)}, and this table "
             f"{difference(self.columns, known)}. Give those columns."
         )
 
@@ -56,7 +56,7 @@ def difference(columns: Columns, known: Columns) -> str:
     have, want = set(columns), set(known)
     missing, extra = [name for name in known if name not in have], sorted(have - want)
     faults = [
-        f"{fault} {_listed(names)}"
+        f"{fault} {listed(names)}"
         for fault, names in (("lacks", missing), ("also has", extra))
         if names
     ]
@@ -106,6 +106,7 @@ def _as_array(given: Any) -> NDArray[Any]:
     return array
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _SHOWN_COLUMNS
-    return ", ".join(map(repr, names[:_SHOWN_COLUMNS])) + (f" and {more} more" if more > 0 else "")
+def listed(names: Sequence[str]) -> str:
+    """Quote the first few names for a message, and count the rest."""
+    more = len(names) - _SHOWN_NAMES
+    return ", ".join(map(repr, names[:_SHOWN_NAMES])) + (f" and {more} more" if more > 0 else "")

@@ -8,7 +8,7 @@ import msgspec
 
 from fcil_fleet.reporting.units import duration
 from fcil_fleet.testing.links import LinkProfile
-from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD
+from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD, method_named
 from fcil_proto.commands.display import print_table, progress_bars, size
 from fcil_proto.errors import InputError
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 _PASSED_ON = (
     *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_refine"),
-    *("privacy", "epsilon"),
     *("throttle", "dropout", "slow", "slowdown"),
 )
+_MASKED_SETTINGS = ("epsilon", "public", "batch_views")
 
 
 def simulate(arguments: Namespace) -> None:
@@ -30,25 +30,22 @@ def simulate(arguments: Namespace) -> None:
     from fcil_fleet.simulation.run import simulate as run_experiment
     from fcil_fleet.simulation.scenario_features import ScenarioFeatures
 
-    base = _experiment(arguments)
+    experiments = _experiments(arguments)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
-    experiments = [
-        replace(base, method=method, seed=seed)
-        for method in dict.fromkeys(arguments.method or [base.method])
-        for seed in dict.fromkeys(arguments.seed or [base.seed])
-    ]
     with engine(arguments.ray) as running, progress_bars() as bars:
         bar = bars.add_task("")
 
         def report(stage: str, done: int, total: int) -> None:
             bars.update(bar, description=stage, completed=done, total=total)
 
-        material = ScenarioFeatures(base, running, report)
+        material = ScenarioFeatures(experiments[0], running, report)
         runs: list[Result] = []
         for each in experiments:
             references = next((run.references for run in runs if run.seed == each.seed), None)
             runs.append(run_experiment(each, running, report, material, references))
+            if _compares_privacy(experiments) and each.privacy == "masked":
+                runs[-1].variant = "masked" + (f", ε = {each.epsilon:g}" if each.epsilon else "")
     print_runs(runs)
     if arguments.out:
         from fcil_fleet.reporting.report import write_report
@@ -57,23 +54,22 @@ def simulate(arguments: Namespace) -> None:
         print(f"Wrote results.json, report.html and CSV files to {arguments.out}.")
 
 
-def _experiment(arguments: Namespace) -> "Experiment":
+def _experiments(arguments: Namespace) -> list["Experiment"]:
+    """One for each privacy, method and seed. All are checked before an extractor is exported."""
     from fcil_aggregator.settings import read_values
     from fcil_fleet.simulation import defaults
     from fcil_fleet.simulation.conditions import Teaching
     from fcil_fleet.simulation.experiment import Experiment
-    from fcil_fleet.testing.in_process import is_masked
     from fcil_learning.evaluation.scenario import Scenario
 
     link = LinkProfile.parse(arguments.link) if arguments.link else None
     teaching = Teaching(**{each.name: getattr(arguments, each.name) for each in fields(Teaching)})
     scenario = Scenario.parse(arguments.scenario) if arguments.scenario else None
     settings = read_values(arguments.config) if arguments.config else {}
-    masked = is_masked(arguments.privacy, arguments.epsilon)
     dataset = _dataset(arguments)
     scenario = scenario or defaults.scenario_for(dataset)
     scenario.tasks(dataset.classes)  # Refused now, not after an export.
-    experiment = Experiment(
+    base = Experiment(
         dataset=dataset,
         scenario=scenario,
         extractor=arguments.extractor,
@@ -81,13 +77,49 @@ def _experiment(arguments: Namespace) -> "Experiment":
         settings=settings,
         link=link,
         teaching=teaching,
-        method=settings.get("method", MASKED_METHOD if masked else DEFAULT_METHOD),
-        seed=settings.get("seed", 0),
         **{key: getattr(arguments, key) for key in _PASSED_ON},
     )
-    if experiment.extractor or dataset.features:
-        return experiment
-    return replace(experiment, extractor=defaults.extractor_for(dataset))
+    methods = arguments.method or ([settings["method"]] if "method" in settings else [])
+    epsilon = settings.get("epsilon") if arguments.epsilon is None else arguments.epsilon
+    fleets = _fleets(arguments.privacy, epsilon, methods)
+    experiments = [
+        replace(base, privacy=privacy, epsilon=own_epsilon, method=method, seed=seed)
+        for privacy, own_epsilon, method in fleets
+        for seed in dict.fromkeys(arguments.seed or [settings.get("seed", 0)])
+    ]
+    if _compares_privacy(experiments):
+        plain = {key: value for key, value in settings.items() if key not in _MASKED_SETTINGS}
+        experiments = [
+            replace(each, settings=plain) if each.privacy == "floor" else each
+            for each in experiments
+        ]
+    if base.extractor or dataset.features:
+        return experiments
+    extractor = defaults.extractor_for(dataset)
+    return [replace(each, extractor=extractor) for each in experiments]
+
+
+def _compares_privacy(experiments: list["Experiment"]) -> bool:
+    return len({each.privacy for each in experiments}) > 1
+
+
+def _fleets(
+    privacies: list[str] | None, epsilon: float | None, methods: list[str]
+) -> list[tuple[str | None, float | None, str]]:
+    """The privacy, the ε and the method of each fleet to run.
+
+    Where both privacies are compared, the ε is the masked fleets', and methods with rounds run
+    unmasked only. If that is all of them, `Experiment` refuses the masked fleet.
+    """
+    from fcil_fleet.testing.in_process import is_masked
+
+    methods = list(dict.fromkeys(methods))
+    if privacies and len(set(privacies)) > 1:
+        maskable = [name for name in methods if not method_named(name).has_rounds] or methods
+        return _fleets(["floor"], None, methods) + _fleets(["masked"], epsilon, maskable)
+    privacy = privacies[0] if privacies else None
+    default = MASKED_METHOD if is_masked(privacy, epsilon) else DEFAULT_METHOD
+    return [(privacy, epsilon, method) for method in methods or [default]]
 
 
 def _dataset(arguments: Namespace) -> "Dataset":

@@ -79,7 +79,13 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE.toml", help="the aggregator's settings")
     add("--ray", nargs="?", const="local", metavar="ADDRESS", help="spread the work over Ray")
     add = parser.add_argument_group("privacy").add_argument
-    add("--privacy", choices=("floor", "masked"), help="masked runs a helper too (default: floor)")
+    add(
+        "--privacy",
+        nargs="+",
+        action="extend",
+        choices=("floor", "masked"),
+        help="masked runs a helper too; give both to compare them (default: floor)",
+    )
     add("--epsilon", type=float, metavar="E", help="masked sums with differential privacy")
     add = parser.add_argument_group("a new extractor on the way").add_argument
     add("--upgrade-to", type=Path, metavar="FILE")

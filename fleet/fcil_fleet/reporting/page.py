@@ -13,8 +13,6 @@ from matplotlib.figure import Figure
 from fcil_fleet.reporting import plots, summary
 from fcil_fleet.reporting.class_scores import ClassScore, class_scores
 from fcil_fleet.simulation.results import ACCURACY_FIGURES, Result, by_method, spread
-from fcil_proto.arrays import Ints
-from fcil_proto.commands.display import size
 
 _MATRIX_CLASSES = 20
 """A confusion matrix of more classes than this cannot be read."""
@@ -37,10 +35,6 @@ class ClassResults(NamedTuple):
 
 def render_page(runs: list[Result], csv_files: dict[str, bytes]) -> str:
     methods = by_method(runs)
-    figures = [_plot(plots.accuracy_by_bytes, runs)]
-    if runs[0].tasks[1:]:
-        figures.insert(0, _plot(plots.accuracy_by_task, runs))
-        figures += [_plot(plots.forgetting, own) for own in methods.values()]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -48,28 +42,42 @@ def render_page(runs: list[Result], csv_files: dict[str, bytes]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": size, "base64": lambda data: base64.b64encode(data).decode()}
+    environment.filters |= {"base64": lambda data: base64.b64encode(data).decode()}
     return environment.get_template("report.html").render(
         first=runs[0],
         has_seeds=len(runs) > len(methods),
-        conditions=summary.conditions_text(runs[0]),
+        conditions=summary.conditions_text(runs),
         accuracy=_accuracy_table(runs),
         cost=summary.cost_table(runs),
-        cost_note=summary.COST_NOTE,
-        plots=figures,
+        cost_notes=summary.cost_notes(runs),
+        notes=summary.notes(runs),
+        sites=summary.site_table(runs),
+        sites_note=summary.SITES_NOTE,
+        plots=_plots(runs),
         classes={method: _class_results(own) for method, own in methods.items()},
         tasks=[(run, summary.task_table(run)) for run in runs],
         csv_files=csv_files,
     )
 
 
+def _plots(runs: list[Result]) -> list[Plot]:
+    if all(len(run.not_learned) == len(run.class_names) for run in runs):
+        return []
+    figures = [_plot(plots.accuracy_by_bytes, runs)]
+    if runs[0].tasks[1:]:
+        figures.insert(0, _plot(plots.accuracy_by_task, runs))
+        figures += [_plot(plots.forgetting, own) for own in by_method(runs).values()]
+    return figures
+
+
 def _accuracy_table(runs: list[Result]) -> summary.Table:
-    def cell(mean: float, std: float) -> str:
+    def cell(values: dict[str, float]) -> str:
+        mean, std = values["mean"], values["std"]
         return f"{mean:.2f} ± {std:.2f}" if std else f"{mean:.2f}"
 
     references = [(row.title, row.figures) for row in summary.reference_rows(runs)]
     rows = [
-        [method, *(cell(**figures[key]) for key in ACCURACY_FIGURES)]
+        [method, *(cell(figures[key]) for key in ACCURACY_FIGURES)]
         for method, figures in [*spread(runs).items(), *references]
     ]
     return summary.Table(["Method", "Average (%)", "Final (%)", "Forgetting (points)"], rows)
@@ -77,7 +85,7 @@ def _accuracy_table(runs: list[Result]) -> summary.Table:
 
 def _class_results(runs: list[Result]) -> ClassResults:
     names = runs[0].class_names
-    confusion: Ints = np.sum([run.confusion for run in runs], axis=0)
+    confusion = summary.learned_confusion(runs)
     scores = class_scores(names, confusion)
     shown = names if len(names) <= _MATRIX_CLASSES else _most_confused(scores)
     places = [names.index(name) for name in shown]

@@ -70,7 +70,7 @@ def accuracy_by_bytes(runs: list[Result]) -> Figure:
 
 def forgetting(runs: list[Result]) -> Figure:
     """Of one method, averaged over its seeds."""
-    title = f"{runs[0].method}: accuracy by task (%)"
+    title = f"{runs[0].title}: accuracy by task (%)"
     figure, axes = _axes(title, "Classes of task", "After task")
     tasks = len(runs[0].tasks)
     matrix = np.full((tasks, tasks), np.nan)

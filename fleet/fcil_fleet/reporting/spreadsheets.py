@@ -2,31 +2,38 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterable
 
-import numpy as np
-
-from fcil_fleet.reporting.class_scores import class_scores
-from fcil_fleet.reporting.summary import conditions_text, reference_rows
-from fcil_fleet.simulation.results import Result, TaskResult, by_method, spread
+from fcil_fleet.reporting.summary import (
+    conditions_text,
+    learned_class_scores,
+    reference_rows,
+    site_figures,
+)
+from fcil_fleet.simulation.results import Result, Site, TaskResult, by_method, reported
 
 
 def csv_files(runs: list[Result]) -> dict[str, bytes]:
     """The content of each file, by its name."""
-    return {
+    files = {
         "summary.csv": _summary(runs),
         "tasks.csv": _tasks(runs),
         "forgetting.csv": _forgetting(runs),
         "classes.csv": _classes(runs),
         "confusion.csv": _confusion(runs),
     }
+    if sites := site_figures(runs):
+        rows = ([name, *figures.values()] for name, figures in sites.items())
+        files["sites.csv"] = _csv(["site", *Site.__struct_fields__], rows)
+    return files
 
 
 def _summary(runs: list[Result]) -> bytes:
-    summary = spread(runs)
-    keys = list(summary[runs[0].method])
+    summary = reported(runs)
+    keys = list(summary[runs[0].title])
     rows = [
-        [method, len(own), conditions_text(own[0])] + [summary[method][key]["mean"] for key in keys]
+        [method, len(own), conditions_text(own)] + [summary[method][key] for key in keys]
         for method, own in by_method(runs).items()
     ]
     for title, seeds, figures in reference_rows(runs):
@@ -38,7 +45,7 @@ def _summary(runs: list[Result]) -> bytes:
 def _tasks(runs: list[Result]) -> bytes:
     fields = [field for field in TaskResult.__struct_fields__ if field != "by_task"]
     rows = (
-        [run.method, run.seed, number, *(getattr(task, field) for field in fields)]
+        [run.title, run.seed, number, *(getattr(task, field) for field in fields)]
         for run in runs
         for number, task in enumerate(run.tasks)
     )
@@ -47,7 +54,7 @@ def _tasks(runs: list[Result]) -> bytes:
 
 def _forgetting(runs: list[Result]) -> bytes:
     rows = (
-        [run.method, run.seed, number, earlier, accuracy]
+        [run.title, run.seed, number, earlier, accuracy]
         for run in runs
         for number, task in enumerate(run.tasks)
         for earlier, accuracy in enumerate(task.by_task)
@@ -58,16 +65,16 @@ def _forgetting(runs: list[Result]) -> bytes:
 def _classes(runs: list[Result]) -> bytes:
     rows = []
     for run in runs:
-        for score in class_scores(run.class_names, np.array(run.confusion)):
+        for score in learned_class_scores([run]):
             mistake = next(iter(score.taken_for.items()), ("", 0))
-            rows.append([run.method, run.seed, score.name, score.images, score.accuracy, *mistake])
+            rows.append([run.title, run.seed, score.name, score.images, score.accuracy, *mistake])
     header = ["method", "seed", "class", "images", "accuracy", "taken_for", "taken_for_images"]
     return _csv(header, rows)
 
 
 def _confusion(runs: list[Result]) -> bytes:
     rows = (
-        [run.method, run.seed, true, predicted, count]
+        [run.title, run.seed, true, predicted, count]
         for run in runs
         for true, row in zip(run.class_names, run.confusion, strict=True)
         for predicted, count in zip(run.class_names, row, strict=True)
@@ -78,10 +85,12 @@ def _confusion(runs: list[Result]) -> bytes:
 
 def _csv(header: list[str], rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([header, *(map(_never_a_formula, row) for row in rows)])
+    csv.writer(text).writerows([header, *(map(_cell, row) for row in rows)])
     return text.getvalue().encode("utf-8-sig")  # The mark is how spreadsheets know UTF-8.
 
 
-def _never_a_formula(cell: object) -> object:
-    """A spreadsheet would run a cell that starts like one."""
+def _cell(cell: object) -> object:
+    """What was not scored is empty. Text never starts like a formula, which would be run."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return ""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell

@@ -1,16 +1,32 @@
 """The conditions and tables that both the terminal and the page show, as text."""
 
+import math
 from collections.abc import Callable
-from statistics import fmean, pstdev
+from statistics import fmean, mean
 from typing import NamedTuple
 
+import numpy as np
+
+from fcil_fleet.reporting.class_scores import ClassScore, class_scores
 from fcil_fleet.reporting.units import duration
-from fcil_fleet.simulation.results import ACCURACY_FIGURES, Result, cost_key, spread, task_costs
+from fcil_fleet.simulation.omissions import not_learned_notes
+from fcil_fleet.simulation.results import (
+    ACCURACY_FIGURES,
+    DOWNLOADS,
+    Result,
+    Site,
+    by_method,
+    cost_key,
+    over_seeds,
+    reported,
+    task_costs,
+)
+from fcil_proto.arrays import Ints
 from fcil_proto.commands.display import size
 
-COST_NOTE = (
-    "For later tasks, a device's bytes are the mean, and the busiest device and the time are "
-    "those of the worst task."
+SITES_NOTE = (
+    "Each site learns only its own images, and is tested on all classes. A gain is the final "
+    "accuracy of the fleet's head, less the site's."
 )
 _TIMES = {"modelled_seconds": "Time, modelled", "measured_seconds": "Time, measured"}
 _REFERENCES = {"central": "all the data in one place", "alone": "each device alone"}
@@ -23,18 +39,93 @@ class Table(NamedTuple):
 
 
 class ReferenceRow(NamedTuple):
-    """`figures` has the `mean` and the `std` of each accuracy figure."""
+    """`figures` has the `mean`, the `std` and the `max` of each accuracy figure."""
 
     title: str
     seeds: int
     figures: dict[str, dict[str, float]]
 
 
-def conditions_text(run: Result) -> str:
-    """Such as `link lte-m; throttle; dropout 0.1; bursts of 10 frames`."""
-    named = ((key.replace("_", " "), value) for key, value in run.conditions.items())
+def conditions_text(runs: list[Result]) -> str:
+    """Those that the runs share, such as `link lte-m; throttle; bursts of 10 frames`."""
+    named = (
+        (key.replace("_", " "), value)
+        for key, value in runs[0].conditions.items()
+        if all(run.conditions.get(key) == value for run in runs)
+    )
     options = [name if value is True else f"{name} {value}" for name, value in named]
-    return "; ".join(options + run.teaching)
+    return "; ".join(options + runs[0].teaching)
+
+
+def notes(runs: list[Result]) -> list[str]:
+    """What was not used, learned or scored. A note that holds for some runs only names them."""
+    holds_for: dict[str, list[Result]] = {}
+    for run in runs:
+        if note := " ".join(not_learned_notes(run.not_learned) + _missed_images_notes(run)):
+            holds_for.setdefault(note, []).append(run)
+    return runs[0].notes + [
+        note if len(some) == len(runs) else f"{_named(some, runs)}: {note}"
+        for note, some in holds_for.items()
+    ]
+
+
+def _missed_images_notes(run: Result) -> list[str]:
+    scores = learned_class_scores([run])
+    if not scores or not run.not_learned:
+        return []
+    accuracy = fmean([score.accuracy for score in scores], [score.images for score in scores])
+    if math.isclose(accuracy, run.final_accuracy):
+        return []
+    return [
+        "Such a class has no score, but its test images count as missed. On the other classes, "
+        f"the final accuracy is {accuracy:.2f}."
+    ]
+
+
+def _named(some: list[Result], runs: list[Result]) -> str:
+    every = by_method(runs)
+    return "; ".join(
+        title
+        if len(own) == len(every[title])
+        else f"{title}, seed {', '.join(str(run.seed) for run in own)}"
+        for title, own in by_method(some).items()
+    )
+
+
+def learned_confusion(runs: list[Result]) -> Ints:
+    """Added up over the runs, with each class's row from those that learned it."""
+    is_learned = [[[name not in run.not_learned] for name in run.class_names] for run in runs]
+    total: Ints = np.sum([run.confusion for run in runs], axis=0, where=is_learned)
+    return total
+
+
+def learned_class_scores(runs: list[Result]) -> list[ClassScore]:
+    return class_scores(runs[0].class_names, learned_confusion(runs))
+
+
+def site_figures(runs: list[Result]) -> dict[str, dict[str, float]]:
+    """For each named site alone, the fields of `Site` as means over the seeds."""
+    by_seed = {run.seed: run.references["alone"].sites for run in runs if run.references}
+    return {
+        name: {
+            field: mean(getattr(sites[name], field) for sites in by_seed.values())
+            for field in Site.__struct_fields__
+        }
+        for name in by_seed.get(runs[0].seed, ())
+    }
+
+
+def site_table(runs: list[Result]) -> Table:
+    """Each named site alone, with what each method adds to its final accuracy."""
+    finals = {title: figures["final_accuracy"] for title, figures in reported(runs).items()}
+    rows = [
+        [name, f"{own['train_images']:.0f}"]
+        + [f"{own[key]:.2f}" for key in ("average_accuracy", "final_accuracy")]
+        + [f"{final - own['final_accuracy']:+.2f}" for final in finals.values()]
+        for name, own in site_figures(runs).items()
+    ]
+    gains = [f"Gain with {title}" for title in finals]
+    return Table(["Site", "Images", "Average alone", "Final alone", *gains], rows)
 
 
 def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
@@ -50,14 +141,14 @@ def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
             ReferenceRow(
                 title,
                 len(by_seed),
-                {k: {"mean": fmean(v), "std": pstdev(v)} for k, v in figures.items()},
+                {name: over_seeds(values) for name, values in figures.items()},
             )
         )
     return rows
 
 
 def cost_table(runs: list[Result]) -> Table:
-    """For each method, its first task and a later one, as means over its seeds."""
+    """For each method, its first task and a later one. `cost_notes` explains the figures."""
     columns: dict[str, tuple[str, _Show]] = {
         "bytes": ("A device", size),
         "bytes_busiest_device": ("Busiest device", size),
@@ -65,24 +156,45 @@ def cost_table(runs: list[Result]) -> Table:
     columns |= {field: (title, duration) for field, title in _times(runs[0]).items()}
     rows = [
         [method, stage]
-        + [show(figures[cost_key(field, stage)]["mean"]) for field, (_, show) in columns.items()]
-        for method, figures in spread(runs).items()
+        + [show(figures[cost_key(field, stage)]) for field, (_, show) in columns.items()]
+        for method, figures in reported(runs).items()
         for stage in task_costs(runs[0])
     ]
     return Table(["Method", "Task", *(title for title, _ in columns.values())], rows)
+
+
+def cost_notes(runs: list[Result]) -> list[str]:
+    """How to read the cost table, and the downloads that are in no task."""
+    first, found = runs[0], []
+    over = ["later tasks"] * bool(first.tasks[1:]) + ["seeds"] * (len({r.seed for r in runs}) > 1)
+    if over:
+        found.append(
+            f"Over {' and '.join(over)}, a device's bytes are the mean, and the busiest device "
+            "and the time are the worst."
+        )
+    for file, title in DOWNLOADS.items():
+        if count := getattr(first, f"{file}_download_bytes"):
+            seconds = getattr(first, f"{file}_download_seconds")
+            time = f", in a modelled {duration(seconds)}" if seconds else ""
+            found.append(f"A device also fetches {title}, once: {size(count)}{time}.")
+    return found
 
 
 def task_table(run: Result) -> Table:
     times = _times(run)
     header = ["Task", "Classes", "Accuracy", "Rounds", "Up a device", "Down a device", "Busiest"]
     rows = [
-        [str(number), str(task.classes), f"{task.accuracy:.1f}", str(task.rounds)]
+        [str(number), str(task.classes), _percent(task.accuracy), str(task.rounds)]
         + [size(task.bytes_up_per_device), size(task.bytes_down_per_device)]
         + [size(task.bytes_busiest_device)]
         + [duration(getattr(task, field)) for field in times]
         for number, task in enumerate(run.tasks)
     ]
     return Table([*header, *times.values()], rows)
+
+
+def _percent(accuracy: float) -> str:
+    return "not scored" if math.isnan(accuracy) else f"{accuracy:.1f}"
 
 
 def _times(run: Result) -> dict[str, str]:

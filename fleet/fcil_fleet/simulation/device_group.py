@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from fcil_edge.device import Device
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.teaching.results import LearnError
+from fcil_edge.teaching.results import LearnError, Progress
 from fcil_fleet.testing.links import LinkProfile
 from fcil_fleet.testing.loop_thread import LoopThread
 from fcil_fleet.testing.proxy import FaultyProxy
@@ -124,6 +124,9 @@ class DeviceGroup:
             number: Usage(device.traffic, device.cpu_seconds + self._learning[number])
             for number, device in self._devices.items()
         }
+
+    def progress(self) -> dict[int, dict[str, Progress]]:
+        return {number: device.progress() for number, device in self._devices.items()}
 
     def _each(self, work: Callable[[int, Device], object]) -> None:
         list(self._pool.map(work, self._devices, self._devices.values()))

@@ -11,6 +11,7 @@ from fcil_fleet.testing.in_process import is_masked
 from fcil_fleet.testing.links import LinkProfile
 from fcil_learning.evaluation.scenario import Scenario
 from fcil_learning.methods import DEFAULT_METHOD, method_named
+from fcil_learning.methods.registry import MASKED_METHOD
 from fcil_proto.errors import InputError
 
 _RESULT_FIELDS = frozenset(Result.__struct_fields__)
@@ -52,8 +53,12 @@ class Experiment:
             raise InputError("--dropout and --slow are shares from 0 to 1; --slowdown is above 0.")
         if (self.throttle or self.slow) and not self.link:
             raise InputError("--throttle and --slow bear on a task's time, so they need --link.")
-        if is_masked(self.privacy, self.epsilon) and method_named(self.method).needs_rounds:
-            raise InputError(f"A masked fleet runs no rounds, which {self.method} needs.")
+        if is_masked(self.privacy, self.epsilon) and method_named(self.method).has_rounds:
+            raise InputError(
+                f"A masked fleet runs no rounds, so it cannot run {self.method}. Leave the method "
+                "out, or compare it with a masked fleet by "
+                f"--privacy floor masked --method {self.method} {MASKED_METHOD}."
+            )
         if self.epsilon is not None and self.upgrade_to:
             raise InputError("A fleet with --epsilon pairs no image, so it has no --upgrade-to.")
         if self.seed < 0:
@@ -78,8 +83,8 @@ class Experiment:
             value = getattr(self, option.name)
             if option.name not in apart and value != option.default:
                 found[option.name] = value if isinstance(value, int | float) else _name_of(value)
-        # Results are passed around, and these two may hold a secret.
-        left_out = {*_RESULT_FIELDS, "database", "helper"}
+        # Results are passed around, and two of these may hold a secret. The ε is an option.
+        left_out = {*_RESULT_FIELDS, "database", "helper", "epsilon"}
         return found | {key: value for key, value in self.settings.items() if key not in left_out}
 
 

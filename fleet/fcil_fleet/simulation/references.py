@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcil_fleet.simulation.results import ACCURACY_FIGURES, Reference
-from fcil_fleet.simulation.scoring import score_by_task
-from fcil_learning.evaluation.metrics import Score, summary
+from fcil_fleet.simulation.results import ACCURACY_FIGURES, Reference, Site
+from fcil_fleet.simulation.scoring import accuracy_figures, score_by_task
+from fcil_learning.evaluation.metrics import Score
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.heads.statistics import Pool, groups_to_keep, summarise
 from fcil_learning.methods.base import Job
@@ -34,19 +34,28 @@ class Labelled(NamedTuple):
 
 
 def reference_results(
-    train: Labelled, owned: Sequence[Ints], test: Labelled, sizes: Sequence[int], kind: Transform
+    train: Labelled,
+    owned: Sequence[Ints],
+    test: Labelled,
+    sizes: Sequence[int],
+    kind: Transform,
+    sites: Sequence[str] = (),
 ) -> dict[str, Reference]:
     """From raw features. `owned` has each device's rows of `train`; `sizes`, each task's classes.
 
     With no transform, they are plain vectors, which each learner standardises for itself.
+    If the devices have names, in `sites`, every one of them is scored.
     """
     seen = transform(test.features, kind)
 
     def scores(rows: Ints) -> list[Score]:
         return _scores(*_logits(train, rows, seen, kind), test.labels, sizes)
 
-    alone = [scores(rows) for rows in _sample(owned, train.features.size)]
-    return {"central": _mean([scores(np.concatenate(owned))]), "alone": _mean(alone)}
+    each = [scores(rows) for rows in (owned if sites else _sample(owned, train.features.size))]
+    alone = _mean(each)
+    for name, rows, own in zip(sites, owned, each, strict=False):
+        alone.sites[name] = Site(len(rows), **accuracy_figures(own))
+    return {"central": _mean([scores(np.concatenate(owned))]), "alone": alone}
 
 
 def _sample(owned: Sequence[Ints], values: int) -> list[Ints]:
@@ -89,7 +98,7 @@ def _scores(classes: Ints, logits: Floats, truth: Ints, sizes: Sequence[int]) ->
 
 
 def _mean(learners: list[list[Score]]) -> Reference:
-    figures = [summary(scores) for scores in learners]
+    figures = [accuracy_figures(scores) for scores in learners]
     return Reference(
         **{key: fmean(each[key] for each in figures) for key in ACCURACY_FIGURES},
         accuracy=[fmean(score.accuracy for score in task) for task in zip(*learners, strict=True)],

@@ -10,10 +10,16 @@ from fcil_fleet.testing.links import LinkProfile, Phase, task_seconds
 from fcil_proto.meter import Bytes
 
 ACCURACY_FIGURES = ("average_accuracy", "final_accuracy", "average_forgetting")
+DOWNLOADS = {"extractor": "the extractor", "upgrade": "the new extractor"}
+"""What a report calls each file, by how its fields of `Result` start."""
+_WORST_CASES = ("bytes_busiest_device", "modelled_seconds", "measured_seconds")
 
 
 class TaskResult(msgspec.Struct, omit_defaults=True):
-    """Accuracies are in percent. Bytes are those on the socket, averaged over all devices."""
+    """Accuracies are in percent. Bytes are those on the socket, averaged over all devices.
+
+    An accuracy over no test image is NaN, which JSON has as null.
+    """
 
     classes: int
     accuracy: float
@@ -30,7 +36,16 @@ class TaskResult(msgspec.Struct, omit_defaults=True):
         return self.bytes_up_per_device + self.bytes_down_per_device
 
 
-class Reference(msgspec.Struct):
+class Site(msgspec.Struct):
+    """A named device that learns only its own images, and is tested on all classes."""
+
+    train_images: int
+    average_accuracy: float
+    final_accuracy: float
+    average_forgetting: float
+
+
+class Reference(msgspec.Struct, omit_defaults=True):
     """What a fleet is compared with, in percent. `accuracy` is that after each task.
 
     The figures are means over `learners`: one, or the devices that were scored.
@@ -41,6 +56,7 @@ class Reference(msgspec.Struct):
     average_forgetting: float
     accuracy: list[float]
     learners: int
+    sites: dict[str, Site] = {}
 
 
 class Result(msgspec.Struct):
@@ -70,6 +86,33 @@ class Result(msgspec.Struct):
     conditions: dict[str, Any] = {}
     references: dict[str, Reference] = {}
     """`central` has all the data in one place, and `alone` is each device by itself."""
+    extractor_download_seconds: float | None = None
+    upgrade_download_bytes: int = 0
+    upgrade_download_seconds: float | None = None
+    """The downloads' times are modelled, on the experiment's link."""
+    not_learned: dict[str, str] = {}
+    """Why the last head lacks a class, by its name."""
+    notes: list[str] = []
+    """Sentences on what the data has that was not used, or not scored."""
+    variant: str = ""
+    """What tells it from a method's other runs in one report, such as `masked`."""
+
+    @property
+    def title(self) -> str:
+        """Runs with one title differ only in their seeds."""
+        return f"{self.method} ({self.variant})" if self.variant else self.method
+
+
+class Download(NamedTuple):
+    """The bytes and the round trips of fetching an extractor."""
+
+    moved: Bytes
+    trips: int
+
+    def seconds(self, link: LinkProfile | None) -> float | None:
+        if link is None or not self.trips:
+            return None
+        return link.seconds(self.moved.up, self.moved.down, self.trips)
 
 
 class TaskCost(NamedTuple):
@@ -96,18 +139,33 @@ def task_costs(run: Result) -> dict[str, TaskCost]:
 
 
 def by_method(runs: list[Result]) -> dict[str, list[Result]]:
-    methods = dict.fromkeys(run.method for run in runs)
-    return {method: [run for run in runs if run.method == method] for method in methods}
+    """The runs of each title."""
+    titles = dict.fromkeys(run.title for run in runs)
+    return {title: [run for run in runs if run.title == title] for title in titles}
 
 
 def spread(runs: list[Result]) -> dict[str, dict[str, dict[str, float]]]:
-    """For each method, the `mean` and the `std` of each figure over its seeds."""
+    """For each title, the `mean`, the `std` and the `max` of each figure over its seeds."""
     summary = {}
-    for method, own in by_method(runs).items():
+    for title, own in by_method(runs).items():
         figures = [_figures(run) for run in own]
-        values = {key: [of_run[key] for of_run in figures] for key in figures[0]}
-        summary[method] = {key: {"mean": fmean(v), "std": pstdev(v)} for key, v in values.items()}
+        summary[title] = {key: over_seeds([each[key] for each in figures]) for key in figures[0]}
     return summary
+
+
+def over_seeds(values: list[float]) -> dict[str, float]:
+    return {"mean": fmean(values), "std": pstdev(values), "max": float(max(values))}
+
+
+def reported(runs: list[Result]) -> dict[str, dict[str, float]]:
+    """As `spread`, with one value a figure: the worst of what is budgeted by, or else the mean."""
+    return {
+        title: {
+            key: values["max" if key.startswith(_WORST_CASES) else "mean"]
+            for key, values in figures.items()
+        }
+        for title, figures in spread(runs).items()
+    }
 
 
 def cost_key(field: str, stage: str) -> str:
@@ -119,6 +177,8 @@ def _figures(run: Result) -> dict[str, float]:
     figures = {key: getattr(run, key) for key in ACCURACY_FIGURES}
     for stage, cost in task_costs(run).items():
         figures |= {cost_key(field, stage): value for field, value in cost._asdict().items()}
+    for key in (f"{file}_download_{unit}" for file in DOWNLOADS for unit in ("bytes", "seconds")):
+        figures[key] = getattr(run, key) or None
     return {key: value for key, value in figures.items() if value is not None}
 
 

@@ -20,16 +20,18 @@ from fcil_fleet.simulation.conditions import Lessons, chosen
 from fcil_fleet.simulation.device_group import TaskFeatures, Usage
 from fcil_fleet.simulation.engines import Local
 from fcil_fleet.simulation.experiment import Experiment
+from fcil_fleet.simulation.omissions import why_not_learned
 from fcil_fleet.simulation.references import Labelled, reference_results
-from fcil_fleet.simulation.results import Reference, Result, TaskResult, modelled_seconds
+from fcil_fleet.simulation.results import Download, Reference, Result, TaskResult, modelled_seconds
 from fcil_fleet.simulation.scenario_features import VECTORS, Report, ScenarioFeatures
 from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
-from fcil_learning.evaluation.metrics import Score, calibration_error, summary
+from fcil_learning.evaluation.metrics import Score, calibration_error
 from fcil_learning.evaluation.scenario import dirichlet_split, site_split
 from fcil_learning.masking import whitening
 from fcil_learning.methods import method_named
 from fcil_proto.arrays import Ints
 from fcil_proto.errors import InputError
+from fcil_proto.meter import Bytes
 
 _SECONDS = 24 * 3600
 _MOST_PUBLIC = 2000
@@ -127,12 +129,12 @@ class Run:
         self._observer = stack.enter_context(
             Device(folder / "observer", code, space=space, helper="", background=False)
         )
-        self._download = 0
         if not features:
             self._observer.extractor()
-            by_kind = self._observer.traffic.by_kind
-            self._download = (by_kind["fetch"] + by_kind["chunk"]).total
-        floor = experiment.floor or method_named(experiment.method).simulation_floor or FLOOR
+        self._first_download = self._downloaded()
+        self._floor = floor = (
+            experiment.floor or method_named(experiment.method).simulation_floor or FLOOR
+        )
         files = [file.read_bytes() for file in material.files]
         proxied = experiment.throttle or experiment.dropout > 0
         throttle = experiment.link if experiment.throttle else None
@@ -151,6 +153,12 @@ class Run:
     def _call(self, method: str, *arguments: Any) -> dict[int, Any]:
         answers = self._engine.call(self._groups, method, [arguments] * len(self._groups))
         return {device: item for answer in answers for device, item in (answer or {}).items()}
+
+    def _downloaded(self) -> Download:
+        """All that the observer has fetched of extractor files so far."""
+        traffic = self._observer.traffic
+        moved = sum((traffic.by_kind.get(kind, Bytes()) for kind in ("fetch", "chunk")), Bytes())
+        return Download(moved, traffic.messages.get("fetch", 0))
 
     def run_task(self, task: int) -> None:
         experiment, material, host = self._experiment, self._material, self.host
@@ -213,6 +221,7 @@ class Run:
         material = self._material
         self._observer.sync(_SECONDS)
         head, is_seen = self._observer.head, material.test_labels < end
+        head = head if head and head.names else None
         space = head.space if head else material.spaces[0]
         features = material.test_features(space, self._dim_tests)
         self._truth = material.test_labels[is_seen]
@@ -236,11 +245,23 @@ class Run:
             Labelled(material.test_features(space, self._dim_tests), material.test_labels),
             experiment.scenario.sizes,
             "none" if experiment.dataset.features else "sqrt-l2",
+            experiment.dataset.sites,
         )
+
+    def _not_learned(self) -> dict[str, str]:
+        head = self._observer.head
+        known = set(head.names if head else ())
+        missing = [name for name in self._material.names if name not in known]
+        devices = list(self._call("progress").values()) if missing else []
+        return {
+            name: why_not_learned(name, devices, self._floor, self._experiment) for name in missing
+        }
 
     def result(self) -> Result:
         experiment, names, tasks = self._experiment, self._material.names, self._tasks
-        figures = summary([Score(task.classes, task.accuracy, task.by_task) for task in tasks])
+        figures = scoring.accuracy_figures([Score(t.classes, t.accuracy, t.by_task) for t in tasks])
+        first, both = self._first_download, self._downloaded()
+        upgrade = Download(both.moved - first.moved, both.trips - first.trips)
         confusion = np.zeros((len(names), len(names) + 1), int)
         np.add.at(confusion, (self._truth, self._guesses.classes), 1)
         return Result(
@@ -254,7 +275,10 @@ class Run:
             final_accuracy=figures["final_accuracy"],
             average_forgetting=figures["average_forgetting"],
             bytes_per_later_task=fmean(task.bytes for task in tasks[1:]) if tasks[1:] else None,
-            extractor_download_bytes=self._download,
+            extractor_download_bytes=first.moved.total,
+            extractor_download_seconds=first.seconds(experiment.link),
+            upgrade_download_bytes=upgrade.moved.total,
+            upgrade_download_seconds=upgrade.seconds(experiment.link),
             calibration_error=calibration_error(
                 self._guesses.scores, self._guesses.classes == self._truth
             ),
@@ -264,4 +288,6 @@ class Run:
             confusion=confusion[:, :-1].tolist(),
             teaching=experiment.teaching.described(),
             conditions=experiment.conditions(),
+            not_learned=self._not_learned(),
+            notes=self._material.notes,
         )

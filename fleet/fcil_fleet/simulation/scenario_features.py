@@ -8,11 +8,13 @@ import numpy as np
 
 from fcil_edge.datasets.splits import Split
 from fcil_edge.inference.extractor import Extractor
+from fcil_edge.teaching.tables import listed
 from fcil_fleet.simulation.cache import cached_features
 from fcil_fleet.simulation.conditions import filmed
 from fcil_fleet.simulation.engines import Local
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_proto.arrays import Floats, Ints
+from fcil_proto.errors import InputError
 from fcil_proto.vectors import vector_space_id
 
 Report = Callable[[str, int, int], None]
@@ -31,6 +33,17 @@ class ScenarioFeatures:
             s.only(self.names) for s in (experiment.dataset.train, experiment.dataset.test)
         )
         self.train_labels, self.test_labels = self._numbers(train), self._numbers(test)
+        if not test:
+            raise InputError(
+                f"No class of the scenario {experiment.scenario} has a test image. Add some, or "
+                "use --validation."
+            )
+        self.notes = experiment.dataset.notes
+        """What the data has that is not used, or not scored."""
+        if spare := sorted(set(experiment.dataset.classes) - set(self.names)):
+            self.notes.append(f"Not used: {listed(spare)}, for which the scenario has no task.")
+        if untested := sorted(set(self.names) - set(test.labels)):
+            self.notes.append(f"Not scored: {listed(untested)}, with no test images.")
         self.files = [file for file in (experiment.extractor, experiment.upgrade_to) if file]
         self.extractors = [Extractor(file) for file in self.files]
         self.train: dict[str, Floats] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from fcil_backbone.federated import FleetNetwork
@@ -19,6 +20,7 @@ from fcil_edge.datasets.splits import Dataset
 from fcil_export.settings import FeatureSet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
+from fcil_fleet.simulation.scoring import accuracy_figures
 from fcil_fleet.training.rounds import train_task
 from fcil_learning.evaluation.metrics import Score, summary
 from fcil_learning.evaluation.scenario import Scenario, dirichlet_split
@@ -106,7 +108,10 @@ class FederatedRun:
             settings={"rounds": rounds} if rounds else {},
         )
         result = simulate(experiment, report=report)
-        return summary([Score(task.classes, task.accuracy, task.by_task) for task in result.tasks])
+        scores = [Score(task.classes, task.accuracy, task.by_task) for task in result.tasks]
+        # msgspec writes an accuracy over no test image, which is NaN, as null.
+        figures = msgspec.json.encode(summary(scores) | accuracy_figures(scores))
+        return dict(json.loads(figures))
 
     def _whole_network(self, proximal: float, report: Report) -> dict[str, Any]:
         """The baselines of FCLPF's tables: the same rounds again, on each task's images alone."""

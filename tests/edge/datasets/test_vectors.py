@@ -29,6 +29,8 @@ def test_labels_and_devices_become_text(tmp_path, kind):
         ({"train_y": np.full(240, 0.5)}, "train_y .* text or a whole number, not 0.5"),
         ({"train_y": np.full(240, " ")}, "train_y holds a bad name"),
         ({"train_device": np.zeros(3, int)}, "train_device must have one value"),
+        ({"train_devices": np.zeros(240, int)}, "'train_devices', but no train_device"),
+        ({"Sites": np.zeros(240, int)}, "'Sites', but no train_device"),
         ({"test_y": np.full(80, 9)}, "'9' but no training"),
     ],
 )

@@ -60,14 +60,19 @@ def test_every_summary_has_the_conditions_the_time_and_the_busiest_device(tmp_pa
         page.goto((tmp_path / "report.html").as_uri())
         for text in map(words, (capsys.readouterr().out, page.inner_text("body"))):
             assert conditions in text
-            assert "fclpf-warm first 18.0 KB 40.0 KB 50.0 s 51.0 s" in text
-            assert "fclpf-warm later 4.0 KB 16.0 KB 40.0 s 41.0 s" in text
+            assert "fclpf-warm first 18.0 KB 60.0 KB 50.0 s 51.0 s" in text
+            assert "fclpf-warm later 4.0 KB 24.0 KB 40.0 s 41.0 s" in text
             assert "prototypes later 2.0 KB 8.0 KB 40.0 s 41.0 s" in text
     row = read_csv(tmp_path / "summary.csv")[0]
     assert (row["conditions"], row["measured_seconds_per_later_task"]) == (conditions, "41.0")
     summary = json.loads((tmp_path / "results.json").read_text())["summary"]["fclpf-warm"]
-    assert summary["bytes_busiest_device_per_later_task"] == {"mean": 16_000, "std": 8000}
-    assert summary["bytes_per_later_task"] == {"mean": 4000, "std": 2000}
+    assert summary["bytes_busiest_device_per_later_task"] == {
+        "mean": 16_000,
+        "std": 8000,
+        "max": 24_000,
+    }
+    assert row["bytes_busiest_device_per_later_task"] == "24000.0"
+    assert summary["bytes_per_later_task"] == {"mean": 4000, "std": 2000, "max": 6000}
 
 
 def test_class_names_are_never_formulas(tmp_path):

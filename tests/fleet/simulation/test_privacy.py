@@ -35,9 +35,40 @@ def test_an_epsilon_is_reported_and_needs_no_other_option(simulate):
 
 
 @pytest.mark.parametrize(
+    ("options", "titles"),
+    [
+        ([], ["fclpf-warm", "prototypes (masked)"]),
+        (
+            ["--method", "fclpf-warm", "prototypes", "--epsilon", "8"],
+            ["fclpf-warm", "prototypes", "prototypes (masked, ε = 8)"],
+        ),
+    ],
+)
+def test_one_report_gives_what_masking_costs(simulate, tmp_path, capsys, options, titles):
+    results = simulate("--privacy", "floor", "masked", *options)
+    assert list(results["summary"]) == titles
+    *_, plain, masked = results["runs"]
+    assert (plain["conditions"]["privacy"], masked["conditions"]["privacy"]) == ("floor", "masked")
+    assert "epsilon" not in plain["conditions"]
+    assert masked["bytes_per_later_task"] != plain["bytes_per_later_task"]
+    for text in capsys.readouterr().out, (tmp_path / "out" / "report.html").read_text("utf-8"):
+        assert titles[-1] in text
+        assert "privacy floor" not in text
+
+
+def test_a_files_masked_settings_go_to_the_masked_fleet_alone(simulate, tmp_path):
+    (config := tmp_path / "settings.toml").write_text("epsilon = 8\nbatch_views = 5000")
+    plain, masked = simulate("--privacy", "floor", "masked", "--config", str(config))["runs"]
+    assert (plain["not_learned"], masked["variant"]) == ({}, "masked, ε = 8")
+    assert "5000 views" in masked["not_learned"]["cat"]
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--privacy", "masked", "--method", "fclpf"], "runs no rounds"),
+        (["--privacy", "masked", "--method", "fclpf-warm"], "cannot run fclpf-warm"),
+        (["--privacy", "floor", "masked", "--method", "fclpf-warm"], "cannot run fclpf-warm"),
         (["--privacy", "floor", "--epsilon", "3"], "needs masked"),
         (["--epsilon", "-1"], "epsilon"),
     ],
