@@ -68,16 +68,14 @@ def test_a_table_that_was_learned_offline_in_another_order_is_not_shared():
 
 
 def test_of_two_devices_that_name_the_columns_at_once_the_second_is_refused(monkeypatch):
+    # Each plan has no names, as that of a device which has not yet heard the new one.
+    monkeypatch.setattr(
+        "fcil_aggregator.store.snapshot.replace",
+        lambda plan, **changes: replace(plan, **changes | {"columns": ()}),
+    )
     with Fleet(2, features=3) as fleet:
         with fleet.task():
             fleet[0].learn_features(table(0), LABELS)
-        # The second device has not yet heard the new plan.
-        monkeypatch.setattr(
-            "fcil_aggregator.store.snapshot.replace",
-            lambda plan, **changes: replace(plan, **changes | {"columns": ()}),
-        )
-        fleet.restart_aggregator()
-        fleet[1].sync(30)
         fleet[1].learn_features(table(1, TURNED), LABELS)
         with pytest.raises(RefusedError, match="another order"):
             fleet[1].sync(30)

@@ -6,7 +6,7 @@ is solved once, from all tasks' data, and after each task it chooses among the c
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,8 +99,9 @@ def _scores(classes: Ints, logits: Floats, truth: Ints, sizes: Sequence[int]) ->
 
 def _mean(learners: list[list[Score]]) -> Reference:
     figures = [accuracy_figures(scores) for scores in learners]
+    means: dict[str, Any] = {key: fmean(each[key] for each in figures) for key in ACCURACY_FIGURES}
     return Reference(
-        **{key: fmean(each[key] for each in figures) for key in ACCURACY_FIGURES},
+        **means,
         accuracy=[fmean(score.accuracy for score in task) for task in zip(*learners, strict=True)],
         learners=len(learners),
     )
