@@ -1,9 +1,13 @@
 """The names of a table's columns, across a fleet."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from fcil_aggregator.admin import backup
+from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.store import fleet as stored_fleet
 from fcil_edge import ExtractorError, InputError, Predictor
 from fcil_fleet import Fleet
@@ -24,8 +28,8 @@ def labels(device, rows):
     return [best.label for best in device.predict_features(rows)]
 
 
-def fleets_names(fleet):
-    with fleet.operator.database.snapshot() as db:
+def fleets_names(operator):
+    with operator.database.snapshot() as db:
         return stored_fleet.read(db).column_names
 
 
@@ -87,10 +91,10 @@ def test_private_and_held_rows_send_no_names():
         with fleet.task():
             fleet[0].learn_features(table(0)[:20], "idle", private=True)
             fleet[0].learn_features(table(0)[20:23], "worn")
-        assert fleets_names(fleet) is None
+        assert fleets_names(fleet.operator) is None
         with fleet.task():
             fleet[0].learn_features(table(0)[23:], "worn")
-        assert fleets_names(fleet) == tuple(COLUMNS)
+        assert fleets_names(fleet.operator) == tuple(COLUMNS)
 
 
 def test_names_that_no_entry_could_hold_are_refused():
@@ -98,3 +102,13 @@ def test_names_that_no_entry_could_hold_are_refused():
         with pytest.raises(InputError, match="Give shorter ones"):
             fleet[0].learn_features(table(0).add_suffix("x" * 100_000), LABELS)
         assert fleet[0].learn_features(table(0), LABELS).learned == 40
+
+
+def test_the_names_are_in_a_backup(tmp_path, database_url):
+    with Fleet(1, features=3, settings={"database": database_url}) as fleet:
+        with fleet.task():
+            fleet[0].learn_features(table(0), LABELS)
+        backup.back_up(fleet.state, tmp_path / "backup")
+    backup.restore(tmp_path / "backup", tmp_path / "restored")
+    with closing(Operator(tmp_path / "restored")) as operator:
+        assert fleets_names(operator) == tuple(COLUMNS)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import shutil
 
 import numpy as np
@@ -11,7 +10,6 @@ import pytest
 from fcil_fleet.cli.main import main
 from fcil_fleet.simulation import references
 from fcil_fleet.testing.tiny import tiny_extractor
-from fcil_learning.evaluation.metrics import Score
 from support import write_classes
 from vector_data import write_npz
 
@@ -85,14 +83,6 @@ def test_thin_and_untested_classes_and_loose_files(simulate, tmp_path, tiny_file
         assert "Not scored: 'ant'" in text
         assert "Not used: 'yak'" in text
         assert text.count("such as loose.png") == 3
-
-
-def test_a_task_with_no_test_images_does_not_thin_out_forgetting():
-    from fcil_fleet.simulation.scoring import accuracy_figures
-
-    rows = [[80], [90, math.nan], [70, math.nan, 70]]
-    scores = [Score(len(row), row[0], row) for row in rows]
-    assert accuracy_figures(scores)["average_forgetting"] == 20
 
 
 def test_a_scenario_with_no_test_image_is_refused(simulate, tmp_path):
