@@ -104,6 +104,13 @@ def cifar(arguments):
             draw.teach(device, "none", draw.views(thing, 40))
         return draw
 
+    def typo(draw, count):
+        views = draw.views(draw.classes[0], count)
+        draw.teach_all([1, 2, 3], count).teach(0, f"{draw.classes[0]}e", views, is_wrong=True)
+        return draw
+
+    for count in 15, 60:
+        rows(f"a mistyped name, {count} images a class", lambda d, n=count: typo(d, n))
     for count in 5, 15, 40:
         rows(
             f"one in four swaps, {count} images a class",
@@ -133,7 +140,9 @@ def real(arguments):
         for task, site in enumerate(order):
             names, is_wrong = list(sets[site]), site == swapper
             for place, name in enumerate(names):
-                views = transform(sets[site][names[place ^ is_wrong]], "sqrt-l2")
+                views = transform(
+                    sets[site][names[min(place ^ is_wrong, len(names) - 1)]], "sqrt-l2"
+                )
                 ledger.teach(device or site, name, views, task * in_turn, is_wrong=is_wrong)
         return ledger
 
@@ -151,6 +160,10 @@ def real(arguments):
         )
         # Each device has a run of a product's photos, in the order in which they were taken.
         both = data.groceries("train"), data.groceries("test")
+        row(
+            f"{extractor}: groceries on one device, swapped in its second task",
+            [sites(both, range(2), in_turn=True, swapper=1, device="shop")],
+        )
         photos = {name: np.vstack([part[name] for part in both]) for name in both[0]}
         for count in 2, 4, 8:
             shops = [

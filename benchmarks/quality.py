@@ -1,4 +1,4 @@
-"""The figures of docs/operating.md: accuracy with no test set, disputes, the gate and repair.
+"""The figures of docs/operating.md: accuracy with no test set, what is set aside, and repair.
 
     python benchmarks/quality.py SECTION --data CIFAR_FOLDER --extractors FOLDER
 
@@ -211,7 +211,7 @@ def _as_site_sees(file, gains, blur):
     return (np.asarray(image) * gains).clip(0, 255).astype(np.uint8)
 
 
-def gate(lab, out):
+def harmful(lab, out):
     def run(seed, count):
         with case(lab, 1, seed) as c:
             with c.fleet.task():
@@ -263,4 +263,4 @@ def repair(lab, out):
 
 if __name__ == "__main__":
     logging.getLogger("fcil_aggregator").setLevel(logging.ERROR)
-    main(__doc__, shown, swaps, typo, honest, gate, repair)
+    main(__doc__, shown, swaps, typo, honest, harmful, repair)

@@ -4,7 +4,6 @@ python benchmarks/situations.py SECTION --data CIFAR_FOLDER --extractors FOLDER 
 """
 
 import contextlib
-from pathlib import Path
 from statistics import fmean
 from unittest import mock
 
@@ -136,9 +135,9 @@ def poisoning(lab, out):
     lab.row("honest")
     for name, attack in attacks.items():
 
-        def lying_groups(db, *arguments, attack=attack):
-            honest = groups_message(db, *arguments)
-            if Path(db.execute("PRAGMA database_list").fetchone()[2]).parent.name not in liars:
+        def lying_groups(store, *arguments, attack=attack):
+            honest = groups_message(store, *arguments)
+            if store.folder.name not in liars:
                 return honest
             if attack is None:
                 return replace(honest, views=(100_000,) * len(honest.views), images=())

@@ -17,6 +17,8 @@ from fcil_proto.messages import ExtractorFile
 
 _SET_ASIDE_SAMPLE = 256
 _NEWEST_SAMPLE = 256
+_OLDEST_SAMPLE = 32
+"""Where devices are too few to vote, a class is what its first tasks say."""
 _OTHER_DEVICES, _OTHER_DEVICE_GROUPS = 32, 8
 """Read as well if one device has most of a sample, so that the others still have their say."""
 
@@ -37,7 +39,7 @@ def sample_class(reader: ClassReader) -> ClassSample:
         return ClassSample(kept + aside, len(kept), is_whole=True)
     kept = _by_rank(reader.lowest(State.KEPT, CLASS_SAMPLE))
     more = [group for state in SET_ASIDE for group in reader.lowest(state, _SET_ASIDE_SAMPLE)]
-    more += newest[:_NEWEST_SAMPLE]
+    more += newest[:_NEWEST_SAMPLE] + reader.oldest(_OLDEST_SAMPLE)
     devices = Counter(group.device for group in kept)
     if 2 * max(devices.values(), default=0) > len(kept):
         others = reader.of_each_device(_OTHER_DEVICES, _OTHER_DEVICE_GROUPS)

@@ -37,16 +37,17 @@ class News(NamedTuple):
 
 def find(db: sa.Connection, cache: ClassCache) -> News:
     records = cache.records
-    found = judge({key: item.model for key, item in records.items() if item.model}, cache.names)
-    wanted = {
-        about: (State.DISPUTED if is_outvoted else State.HARMFUL, looks_like or NO_CLASS)
-        for about, (is_outvoted, looks_like) in found.set_aside.items()
-        if (about.device, about.task) not in records[about.class_id].vouched
-    }
     stored = {
         BatchKey(class_id, *key): verdict
         for class_id, record in records.items()
         for key, verdict in (record.set_aside or {}).items()
+    }
+    models = {key: record.model for key, record in records.items() if record.model}
+    found = judge(models, cache.names, stored)
+    wanted = {
+        about: (State.DISPUTED if is_outvoted else State.HARMFUL, looks_like or NO_CLASS)
+        for about, (is_outvoted, looks_like) in found.set_aside.items()
+        if (about.device, about.task) not in records[about.class_id].vouched
     }
     verdicts = [Verdict(about, *new) for about, new in wanted.items() if stored.get(about) != new]
     verdicts += [Verdict(about, State.KEPT) for about in stored if about not in wanted]

@@ -162,6 +162,11 @@ _OF_DEVICE = (
     .limit(sa.bindparam("count"))
 )
 _NEWEST = _OF_CLASS.order_by(ledger.c.seq.desc()).limit(sa.bindparam("count"))
+_OLDEST = (
+    _OF_CLASS.where(ledger.c.state != State.DROPPED)
+    .order_by(ledger.c.seq)
+    .limit(sa.bindparam("count"))
+)
 _NEXT_DEVICE = sa.select(sa.func.min(ledger.c.device)).where(
     ledger.c.class_id == sa.bindparam("class_id"), ledger.c.device > sa.bindparam("after")
 )
@@ -179,6 +184,10 @@ class ClassReader(NamedTuple):
 
     def newest(self, count: int) -> list[Group]:
         return self._fetch(_NEWEST, count=count)
+
+    def oldest(self, count: int) -> list[Group]:
+        """Of those that are not dropped."""
+        return self._fetch(_OLDEST, count=count)
 
     def of_each_device(self, devices: int, count: int) -> list[Group]:
         """The `count` groups of lowest rank of each of so many devices."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -153,25 +153,27 @@ class _Layout:
 
         Two batches agree if each is nearer to the other than to the centre.
         """
-        needed = max(len(self.accounts) // 2 + 1, 2)
+        voters = list(self.accounts)[:_MOST_COMPARED]
+        needed = max(len(voters) // 2 + 1, 2)
         apart = [self.batches[index] for index in self.apart]
-        # So that no device can crowd the others out, each has its share of the comparisons.
-        by_device: dict[str, list[Mean]] = defaultdict(list)
+        by_voter: dict[str, list[Mean]] = defaultdict(list)
         for batch in apart:
-            by_device[batch.device].append(batch.mean)
-        if not self.noise or len(by_device) < needed:
+            if batch.device in voters:
+                by_voter[batch.device].append(batch.mean)
+        if not self.noise or len(by_voter) < needed:
             return {}
-        means, most = [batch.mean for batch in apart], max(_MOST_COMPARED // len(by_device), 1)
-        from_centre = self.noise.distances(means, [self.centre])
-        supporters = np.zeros(len(apart), np.float32)
-        places = np.zeros((len(apart), len(self.centre.vector)), np.float32)
-        for own in by_device.values():
-            between = self.noise.distances(means, own[:most])
-            nearer = np.minimum(from_centre, self.noise.distances([self.centre], own[:most]))
-            between[between >= nearer] = np.inf
-            agrees = np.isfinite(between).any(axis=1)
-            supporters += agrees
-            places[agrees] += noises.stacked(own[:most])[0][between[agrees].argmin(axis=1)]
+        # So that no device can crowd the others out, each has its share of the comparisons.
+        shares = [own[: _MOST_COMPARED // len(by_voter)] for own in by_voter.values()]
+        means, witnesses = [batch.mean for batch in apart], list(chain.from_iterable(shares))
+        between = self.noise.distances(means, witnesses)
+        between[between >= self.noise.distances(means, [self.centre])] = np.inf
+        between[between >= self.noise.distances([self.centre], witnesses)] = np.inf
+        support, start = np.zeros_like(between), 0
+        for own in shares:  # Each device supports a batch once, with the nearest of its own.
+            nearest = start + between[:, start : start + len(own)].argmin(axis=1)
+            pairs = np.arange(len(apart)), nearest
+            support[pairs], start = np.isfinite(between[pairs]), start + len(own)
+        supporters, places = support.sum(axis=1), support @ noises.stacked(witnesses)[0]
         agreed = np.flatnonzero(supporters >= needed)
         return {self.apart[row]: places[row] / supporters[row] for row in agreed}
 

@@ -47,7 +47,7 @@ class Noise(NamedTuple):
     def distances(self, first: Sequence[Mean], second: Sequence[Mean]) -> Floats:
         """[N, M]: the `distance` of each pair."""
         (a, a_views), (b, b_views) = stacked(first), stacked(second)
-        origin = np.median(b, axis=0)  # Near the origin, float32 keeps small differences.
+        origin = b.mean(axis=0)  # Near the origin, float32 keeps small differences.
         a, b = a - origin, b - origin
         a_part = np.vecdot(a, a) - self.spread / a_views
         found: Floats = a_part[:, None] + np.vecdot(b, b) - self.spread / b_views - 2 * a @ b.T

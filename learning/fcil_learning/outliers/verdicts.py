@@ -7,7 +7,7 @@ import difflib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -50,12 +50,14 @@ class Findings(NamedTuple):
     """For each class that seems to be a better known one under another name, that one."""
 
 
-def judge(classes: Mapping[int, ClassModel], names: Mapping[int, str]) -> Findings:
-    """Both arguments are by class id."""
+def judge(
+    classes: Mapping[int, ClassModel], names: Mapping[int, str], aside: Container[BatchKey] = ()
+) -> Findings:
+    """`classes` and `names` are by class id. `aside` has what is set aside already."""
     noises = [model.noise for model in classes.values() if model.noise]
     if len(classes) < 2 or not noises:
         return Findings({}, {})
-    return _Fleet(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings()
+    return _Fleet(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings(aside)
 
 
 class _Fleet:
@@ -81,21 +83,15 @@ class _Fleet:
         self._reach = LATITUDE * (longest + usual.spread)
         """The squared distance that no two views of known classes exceed, as a rule."""
 
-    def findings(self) -> Findings:
-        suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
-        rivals = self._nearest([(key, batch.mean) for key, batch in suspects])
-        found = [
-            (key, batch, finding)
-            for (key, batch), rival in zip(suspects, rivals, strict=True)
-            if (finding := self._finding(key, batch, rival))
-        ]
+    def findings(self, aside: Container[BatchKey]) -> Findings:
+        found = list(self._accusations(aside))
         accused: dict[tuple[int, int | None], set[str]] = defaultdict(set)
         for key, batch, finding in found:
             accused[key, finding.looks_like].add(batch.device)
         set_aside: dict[BatchKey, Finding] = {}
         for key, batch, finding in found:
             alike = accused[key, finding.looks_like] | accused[key, None]
-            if finding.looks_like is None or self._has_one_meaning(key, alike, batch):
+            if finding.looks_like is None or self._strays(key, alike, batch) < _CATCH_ALL_SHARE:
                 set_aside |= {BatchKey(key, batch.device, task): finding for task in batch.tasks}
         merges = dict(self._merges(set_aside))
         for lesser, greater in merges.items():
@@ -112,24 +108,39 @@ class _Fleet:
     def _nearest(self, means: list[tuple[int, Mean]]) -> Iterator[int]:
         """For each mean of a class, the nearest other class."""
         column = {key: index for index, key in enumerate(self._ids)}
-        centres = [self._centres[key] for key in self._ids]
+        centres = [self._classes[key].centre for key in self._ids]
         for start in range(0, len(means), _PAGE):
             own, page = zip(*means[start : start + _PAGE], strict=True)
             apart = self._usual.distances(page, centres)
             apart[np.arange(len(own)), [column[key] for key in own]] = np.inf
             yield from (self._ids[index] for index in apart.argmin(axis=1))
 
-    def _finding(self, key: int, batch: Batch, rival: int) -> Finding | None:
-        model = self._classes[key]
-        has_votes = len(model.sites) >= LEAST_VOTERS
-        is_later = min(batch.tasks) > model.tasks[0]
-        if self._looks_like(key, batch.mean.at_site(self._site), rival):
-            if has_votes and self._is_attested(rival, batch.device):
-                return Finding(True, rival)
-            is_rival_earlier = min(batch.tasks) > self._classes[rival].tasks[0]
-            return Finding(False, rival) if is_later and is_rival_earlier else None
-        is_wild = self._noise(key).distance(batch.mean, model.centre) > self._reach
-        return Finding(False, None) if is_wild and (has_votes or is_later) else None
+    def _accusations(self, aside: Container[BatchKey]) -> Iterator[tuple[int, Batch, Finding]]:
+        """The batches that something speaks against, each with its class."""
+        suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
+        nearest = self._nearest([(key, batch.mean) for key, batch in suspects])
+        alike = []
+        for (key, batch), rival in zip(suspects, nearest, strict=True):
+            model = self._classes[key]
+            if self._looks_like(key, batch.mean.at_site(self._site), rival):
+                alike.append((key, batch, rival))
+            elif self._noise(key).distance(batch.mean, model.centre) > self._reach and (
+                len(model.sites) >= LEAST_VOTERS or min(batch.tasks) > model.tasks[0]
+            ):
+                yield key, batch, Finding(False, None)
+        pairs = {(batch.device, key, rival) for key, batch, rival in alike}
+        for key, batch, rival in alike:
+            model, other = self._classes[key], self._classes[rival]
+            if len(model.sites) >= LEAST_VOTERS and self._is_attested(rival, batch.device):
+                yield key, batch, Finding(True, rival)
+            # Earlier tasks are weaker witnesses than other devices, since things do change. So the
+            # batch must be the rival exactly or half of a swap, whose other half may have gone.
+            elif min(batch.tasks) > max(model.tasks[0], other.tasks[0]) and (
+                (batch.device, rival, key) in pairs
+                or BatchKey(key, batch.device, batch.tasks[0]) in aside
+                or not self._noise(rival).tells_apart(batch.mean, other.centre)
+            ):
+                yield key, batch, Finding(False, rival)
 
     def _looks_like(self, key: int, mean: Mean, rival_key: int) -> bool:
         """Near the rival, and not by chance. An unusual site or a new thing is far from both."""
@@ -147,8 +158,8 @@ class _Fleet:
         sites = self._classes[key].sites
         return len(sites) - (device in sites) >= 2
 
-    def _has_one_meaning(self, key: int, accused: set[str], batch: Batch | None = None) -> bool:
-        """False if enough devices, beside the `accused`, are far further off than sites are.
+    def _strays(self, key: int, accused: set[str], batch: Batch | None = None) -> float:
+        """The share of a class's devices that are much further off than sites are, yet not accused.
 
         An offset that is slight beside that of `batch` does not count.
         """
@@ -160,7 +171,7 @@ class _Fleet:
             for device, site in model.sites.items()
             if device not in accused
         )
-        return strays / len(model.sites) < _CATCH_ALL_SHARE
+        return strays / len(model.sites)
 
     def _merges(self, set_aside: Iterable[BatchKey]) -> Iterator[tuple[int, int]]:
         """Pairs of classes that cannot be told apart, the less known one first."""
@@ -174,8 +185,9 @@ class _Fleet:
             if apart > leeway:
                 continue
             is_sure = max(apart, 0) + leeway < _SAME * noise.spread
+            # The centre of a class that most devices stray from is a mixture.
             if (is_sure or _are_similar(self._names[key], self._names[rival_key])) and all(
-                self._has_one_meaning(each, accused[each]) for each in (key, rival_key)
+                2 * self._strays(each, accused[each]) < 1 for each in (key, rival_key)
             ):
                 lesser, greater = sorted((key, rival_key), key=self._standing)
                 yield lesser, greater

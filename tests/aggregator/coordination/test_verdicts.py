@@ -2,6 +2,7 @@
 
 import pytest
 
+from fcil_aggregator.coordination import class_reading
 from raw_device import amendment
 from stored_fleet import StoredFleet
 from support import samples
@@ -190,3 +191,12 @@ def test_dropping_a_first_task_that_was_the_mistake_takes_the_rest_in(fleet):
     fleet.operator.drop(task=0)
     fleet.make_head()
     assert (listed(fleet), samples(fleet)["cat"]) == (set(), 30)
+
+
+def test_a_long_history_does_not_make_an_old_swap_the_first_word(fleet, monkeypatch):
+    monkeypatch.setattr(class_reading, "CLASS_SAMPLE", 8)
+    monkeypatch.setattr(class_reading, "_NEWEST_SAMPLE", 8)
+    for count, like in (3, None), (6, SWAP), (200, None), (3, None):
+        teach(fleet, "a", count, like)
+        fleet.make_head()
+    assert {(d.first_task, d.last_task, d.images) for d in fleet.status().disputes} == {(1, 1, 30)}
