@@ -18,7 +18,7 @@ from fcil_proto.names import name_key
 
 _NEAR = 0.25
 """A batch looks like another class if its squared distance from that one is at most this share of
-that from its own: half as far."""
+that from its own: half as far. For the two halves of a swap it is enough to be nearer."""
 _CATCH_ALL_SHARE = 0.2
 """A class has no one meaning if this share of its devices each mean some other thing by it."""
 _SAME = 0.04
@@ -122,7 +122,7 @@ class _Fleet:
         alike = []
         for (key, batch), rival in zip(suspects, nearest, strict=True):
             model = self._classes[key]
-            if self._looks_like(key, batch.mean.at_site(self._site), rival):
+            if self._looks_like(key, batch, rival, near=1):
                 alike.append((key, batch, rival))
             elif self._noise(key).distance(batch.mean, model.centre) > self._reach and (
                 len(model.sites) >= LEAST_VOTERS or min(batch.tasks) > model.tasks[0]
@@ -131,22 +131,25 @@ class _Fleet:
         pairs = {(batch.device, key, rival) for key, batch, rival in alike}
         for key, batch, rival in alike:
             model, other = self._classes[key], self._classes[rival]
+            # One half of a swap stays aside when the other has been dropped or corrected.
+            is_swap = (batch.device, rival, key) in pairs
+            is_swap |= BatchKey(key, batch.device, batch.tasks[0]) in aside
+            if not (is_swap or self._looks_like(key, batch, rival, near=_NEAR)):
+                continue
             if len(model.sites) >= LEAST_VOTERS and self._is_attested(rival, batch.device):
                 yield key, batch, Finding(True, rival)
-            # Earlier tasks are weaker witnesses than other devices, since things do change. So the
-            # batch must be the rival exactly or half of a swap, whose other half may have gone.
+            # Earlier tasks are weaker witnesses than other devices, since things do change.
             elif min(batch.tasks) > max(model.tasks[0], other.tasks[0]) and (
-                (batch.device, rival, key) in pairs
-                or BatchKey(key, batch.device, batch.tasks[0]) in aside
-                or not self._noise(rival).tells_apart(batch.mean, other.centre)
+                is_swap or not self._noise(rival).tells_apart(batch.mean, other.centre)
             ):
                 yield key, batch, Finding(False, rival)
 
-    def _looks_like(self, key: int, mean: Mean, rival_key: int) -> bool:
+    def _looks_like(self, key: int, batch: Batch, rival_key: int, *, near: float) -> bool:
         """Near the rival, and not by chance. An unusual site or a new thing is far from both."""
         own, rival, noise = self._centres[key], self._centres[rival_key], self._noise(key)
+        mean = batch.mean.at_site(self._site)
         to_rival = self._noise(rival_key).distance(mean, rival)
-        if to_rival > _NEAR * noise.distance(mean, own):
+        if to_rival > near * noise.distance(mean, own):
             return False
         axis = rival.vector - own.vector
         along = float((mean.vector - own.vector) @ axis) - noise.spread / own.views
