@@ -163,11 +163,12 @@ def test_a_shift_that_every_device_sees_is_taken_in(count, in_turn):
         assert moved == pytest.approx(30 * count / (30 + count), abs=2)
 
 
-def test_a_sole_devices_wild_values_are_set_aside():
+@pytest.mark.parametrize("label", "0123")
+def test_a_sole_devices_wild_values_are_set_aside(label):
     with Fleet(1, features=8) as fleet:
         teach_all(fleet)
         with fleet.task():
-            fleet[0].learn_features(np.random.default_rng(0).uniform(-1e6, 1e6, (30, 8)), "0")
+            fleet[0].learn_features(np.random.default_rng(0).uniform(-1e6, 1e6, (30, 8)), label)
         assert [(d.reason, d.looks_like) for d in fleet.status().disputes] == [("harmful", None)]
         assert accuracy(fleet.add_device()) > 0.95
 

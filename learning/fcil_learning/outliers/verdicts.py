@@ -122,12 +122,11 @@ class _Fleet:
         alike = []
         for (key, batch), rival in zip(suspects, nearest, strict=True):
             model = self._classes[key]
-            if self._looks_like(key, batch, rival, near=1):
+            if self._noise(key).distance(batch.mean, model.centre) > self._reach:
+                if len(model.sites) >= LEAST_VOTERS or min(batch.tasks) > model.tasks[0]:
+                    yield key, batch, Finding(False, None)
+            elif self._looks_like(key, batch, rival, near=1):
                 alike.append((key, batch, rival))
-            elif self._noise(key).distance(batch.mean, model.centre) > self._reach and (
-                len(model.sites) >= LEAST_VOTERS or min(batch.tasks) > model.tasks[0]
-            ):
-                yield key, batch, Finding(False, None)
         pairs = {(batch.device, key, rival) for key, batch, rival in alike}
         for key, batch, rival in alike:
             model, other = self._classes[key], self._classes[rival]
