@@ -200,7 +200,7 @@ class Pool:
         if not self._defend or not len(spreads):
             return [1.0] * len(classes)
         own = np.array([item.spread for item in classes])
-        trusts: list[float] = np.minimum(borne_out(median(*spreads.T), own), 1).tolist()
+        trusts: list[float] = (np.minimum(borne_out(median(*spreads.T), own), 1) ** 2).tolist()
         return trusts
 
     def _scatter(self, terms: dict[int, _Term]) -> Symmetric:
