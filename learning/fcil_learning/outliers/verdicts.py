@@ -7,7 +7,7 @@ import difflib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from fcil_proto.names import name_key
 
 _NEAR = 0.25
 """A batch looks like another class if its squared distance from that one is at most this share of
-that from its own: half as far."""
+that from its own: half as far. For the two halves of a swap it is enough to be nearer."""
 _CATCH_ALL_SHARE = 0.2
 """A class has no one meaning if this share of its devices each mean some other thing by it."""
 _SAME = 0.04
@@ -50,12 +50,14 @@ class Findings(NamedTuple):
     """For each class that seems to be a better known one under another name, that one."""
 
 
-def judge(classes: Mapping[int, ClassModel], names: Mapping[int, str]) -> Findings:
-    """Both arguments are by class id."""
+def judge(
+    classes: Mapping[int, ClassModel], names: Mapping[int, str], aside: Container[BatchKey] = ()
+) -> Findings:
+    """`classes` and `names` are by class id. `aside` has what is set aside already."""
     noises = [model.noise for model in classes.values() if model.noise]
     if len(classes) < 2 or not noises:
         return Findings({}, {})
-    return _Fleet(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings()
+    return _Fleet(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings(aside)
 
 
 class _Fleet:
@@ -81,21 +83,15 @@ class _Fleet:
         self._reach = LATITUDE * (longest + usual.spread)
         """The squared distance that no two views of known classes exceed, as a rule."""
 
-    def findings(self) -> Findings:
-        suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
-        rivals = self._nearest([(key, batch.mean) for key, batch in suspects])
-        found = [
-            (key, batch, finding)
-            for (key, batch), rival in zip(suspects, rivals, strict=True)
-            if (finding := self._finding(key, batch, rival))
-        ]
+    def findings(self, aside: Container[BatchKey]) -> Findings:
+        found = list(self._accusations(aside))
         accused: dict[tuple[int, int | None], set[str]] = defaultdict(set)
         for key, batch, finding in found:
             accused[key, finding.looks_like].add(batch.device)
         set_aside: dict[BatchKey, Finding] = {}
         for key, batch, finding in found:
             alike = accused[key, finding.looks_like] | accused[key, None]
-            if finding.looks_like is None or self._has_one_meaning(key, alike, batch):
+            if finding.looks_like is None or self._strays(key, alike, batch) < _CATCH_ALL_SHARE:
                 set_aside |= {BatchKey(key, batch.device, task): finding for task in batch.tasks}
         merges = dict(self._merges(set_aside))
         for lesser, greater in merges.items():
@@ -112,30 +108,47 @@ class _Fleet:
     def _nearest(self, means: list[tuple[int, Mean]]) -> Iterator[int]:
         """For each mean of a class, the nearest other class."""
         column = {key: index for index, key in enumerate(self._ids)}
-        centres = [self._centres[key] for key in self._ids]
+        centres = [self._classes[key].centre for key in self._ids]
         for start in range(0, len(means), _PAGE):
             own, page = zip(*means[start : start + _PAGE], strict=True)
             apart = self._usual.distances(page, centres)
             apart[np.arange(len(own)), [column[key] for key in own]] = np.inf
             yield from (self._ids[index] for index in apart.argmin(axis=1))
 
-    def _finding(self, key: int, batch: Batch, rival: int) -> Finding | None:
-        model = self._classes[key]
-        has_votes = len(model.sites) >= LEAST_VOTERS
-        is_later = min(batch.tasks) > model.tasks[0]
-        if self._looks_like(key, batch.mean.at_site(self._site), rival):
-            if has_votes and self._is_attested(rival, batch.device):
-                return Finding(True, rival)
-            is_rival_earlier = min(batch.tasks) > self._classes[rival].tasks[0]
-            return Finding(False, rival) if is_later and is_rival_earlier else None
-        is_wild = self._noise(key).distance(batch.mean, model.centre) > self._reach
-        return Finding(False, None) if is_wild and (has_votes or is_later) else None
+    def _accusations(self, aside: Container[BatchKey]) -> Iterator[tuple[int, Batch, Finding]]:
+        """The batches that something speaks against, each with its class."""
+        suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
+        nearest = self._nearest([(key, batch.mean) for key, batch in suspects])
+        alike = []
+        for (key, batch), rival in zip(suspects, nearest, strict=True):
+            model = self._classes[key]
+            if self._noise(key).distance(batch.mean, model.centre) > self._reach:
+                if len(model.sites) >= LEAST_VOTERS or min(batch.tasks) > model.tasks[0]:
+                    yield key, batch, Finding(False, None)
+            elif self._looks_like(key, batch, rival, near=1):
+                alike.append((key, batch, rival))
+        pairs = {(batch.device, key, rival) for key, batch, rival in alike}
+        for key, batch, rival in alike:
+            model, other = self._classes[key], self._classes[rival]
+            # One half of a swap stays aside when the other has been dropped or corrected.
+            is_swap = (batch.device, rival, key) in pairs
+            is_swap |= BatchKey(key, batch.device, batch.tasks[0]) in aside
+            if not (is_swap or self._looks_like(key, batch, rival, near=_NEAR)):
+                continue
+            if len(model.sites) >= LEAST_VOTERS and self._is_attested(rival, batch.device):
+                yield key, batch, Finding(True, rival)
+            # Earlier tasks are weaker witnesses than other devices, since things do change.
+            elif min(batch.tasks) > max(model.tasks[0], other.tasks[0]) and (
+                is_swap or not self._noise(rival).tells_apart(batch.mean, other.centre)
+            ):
+                yield key, batch, Finding(False, rival)
 
-    def _looks_like(self, key: int, mean: Mean, rival_key: int) -> bool:
+    def _looks_like(self, key: int, batch: Batch, rival_key: int, *, near: float) -> bool:
         """Near the rival, and not by chance. An unusual site or a new thing is far from both."""
         own, rival, noise = self._centres[key], self._centres[rival_key], self._noise(key)
+        mean = batch.mean.at_site(self._site)
         to_rival = self._noise(rival_key).distance(mean, rival)
-        if to_rival > _NEAR * noise.distance(mean, own):
+        if to_rival > near * noise.distance(mean, own):
             return False
         axis = rival.vector - own.vector
         along = float((mean.vector - own.vector) @ axis) - noise.spread / own.views
@@ -147,8 +160,8 @@ class _Fleet:
         sites = self._classes[key].sites
         return len(sites) - (device in sites) >= 2
 
-    def _has_one_meaning(self, key: int, accused: set[str], batch: Batch | None = None) -> bool:
-        """False if enough devices, beside the `accused`, are far further off than sites are.
+    def _strays(self, key: int, accused: set[str], batch: Batch | None = None) -> float:
+        """The share of a class's devices that are much further off than sites are, yet not accused.
 
         An offset that is slight beside that of `batch` does not count.
         """
@@ -160,7 +173,7 @@ class _Fleet:
             for device, site in model.sites.items()
             if device not in accused
         )
-        return strays / len(model.sites) < _CATCH_ALL_SHARE
+        return strays / len(model.sites)
 
     def _merges(self, set_aside: Iterable[BatchKey]) -> Iterator[tuple[int, int]]:
         """Pairs of classes that cannot be told apart, the less known one first."""
@@ -174,8 +187,9 @@ class _Fleet:
             if apart > leeway:
                 continue
             is_sure = max(apart, 0) + leeway < _SAME * noise.spread
+            # The centre of a class that most devices stray from is a mixture.
             if (is_sure or _are_similar(self._names[key], self._names[rival_key])) and all(
-                self._has_one_meaning(each, accused[each]) for each in (key, rival_key)
+                2 * self._strays(each, accused[each]) < 1 for each in (key, rival_key)
             ):
                 lesser, greater = sorted((key, rival_key), key=self._standing)
                 yield lesser, greater
