@@ -51,13 +51,13 @@ def test_every_image_counts_once_and_nothing_private_is_shared(stored_fleets, so
         device.set_sharing("diary", "open")
         assert device.learn(images("diary", 6), "diary").duplicates == 6
         device.learn(images("bee", 5), "bee")
-        device.learn(images("eel", 2, seed=1), "eel")
+        device.learn(images("eel", 4, seed=1), "eel")
         device.learn(images("me", 6, seed=1), "me", subject="me")
         assert device.correct(images("cat", 10), "lynx").changed == 10
         assert device.unlearn_class("hound").changed == 5
         device.sync()
         del others["cat"], others["hound"]
-        assert samples(host) == others | {"bee": 5, "eel": 5, "lynx": 10}
+        assert samples(host) == others | {"bee": 5, "eel": 7, "lynx": 10}
 
 
 def test_a_fleet_that_has_changed_its_extractor_goes_on(stored_fleets):

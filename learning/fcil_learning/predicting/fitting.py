@@ -39,9 +39,10 @@ class Prior:
 
     def __init__(self, head: Classifier) -> None:
         self._head, self._anchors = head, slice(None, None, _stride(len(head.names)))
-        self._centre = head.prototypes.mean(axis=0)
+        # The median, since one class may lie very far from the others.
+        self._centre = _median(head.prototypes[self._anchors])
         self._means = self._scaled(head.prototypes)
-        self._weights = (head.weights - head.weights.mean(axis=0)) / head.columns
+        self._weights = (head.weights - _median(head.weights[self._anchors])) / head.columns
         scores = np.vecdot(self._weights, self._means)
         self._levels = head.bias + head.weights @ self._centre + scores / 2
         """Each class's bias, beyond what puts a boundary halfway between two prototypes."""
@@ -49,8 +50,8 @@ class Prior:
         self._spread = head.spread.usual / float(np.mean(head.columns**-2)) or between or 1.0
         # At the head's temperature, the covariance is `_variance` on each feature, plus the
         # scatter of the prototypes times `_between`.
-        score = max(float(scores.mean()), 1e-12)
-        squares = float(np.vecdot(self._weights, self._weights).mean())
+        score = max(float(_median(scores)), 1e-12)
+        squares = float(_median(np.vecdot(self._weights, self._weights)))
         self._variance = score / squares if squares else self._spread
         self._between = _BETWEEN_WEIGHT / score
 
@@ -159,6 +160,13 @@ class Prior:
         nearness = np.square(apart.min(axis=1, keepdims=True) / apart)
         new_bias: Floats = np.vecdot(wanted, nearness) / nearness.sum(axis=1)
         return new_bias
+
+
+def _median(rows: Floats) -> Floats:
+    """Along the first axis. `np.median` would load a megabyte of modules."""
+    ordered = np.sort(rows, axis=0)
+    middle: Floats = (ordered[len(rows) // 2] + ordered[(len(rows) - 1) // 2]) / 2
+    return middle
 
 
 def _stride(classes: int) -> int:

@@ -138,5 +138,7 @@ def _solved_here(head: Classifier, pages: Iterable[Taught]) -> tuple[Classifier,
         solved = Classifier.of(HeadTraining(job, prototype_bits=32, exact=True).without_rounds())
         # The fleet's groups may show the spread better than a few views here.
         has_more_views = job.statistics.views.sum() > 2 * head.views.sum()
-        head = solved if has_more_views else replace(solved, spread=head.spread)
+        head = (
+            solved if has_more_views else replace(solved, spread=head.spread, columns=head.columns)
+        )
     return head, _OwnViews(known=known, rows=repeats)

@@ -29,7 +29,7 @@ def test_classes_limit_the_choice():
     assert CLASSIFIER.predict(WORLD.draw(0, 1), classes="03")[0].top == [("03", 1)]
 
 
-@pytest.mark.parametrize(("classes", "cause"), [([], "empty"), (["cat"], "'cat'"), ([3], "text")])
+@pytest.mark.parametrize(("classes", "cause"), [([], "empty"), (["cat"], "'cat'"), ([3.5], "text")])
 def test_classes_that_cannot_be_chosen_are_refused(classes, cause):
     with pytest.raises(InputError, match=cause):
         CLASSIFIER.predict(WORLD.draw(0, 1), classes=classes)
