@@ -134,7 +134,8 @@ class Prior:
             shared = [(head.rows[key], total) for key, total in totals.items() if key in head.rows]
             for row, total in shared[:: _stride(len(shared))]:
                 offset, views = self._scaled(total.mean) - self._means[row], head.views[row]
-                beyond_chance = max(total.views - self._spread / max(offset @ offset, 1e-30), 0)
+                chance = self._spread * (1 / total.views + 1 / views) if total.views else 0
+                beyond_chance = total.views * max(1 - chance / max(offset @ offset, 1e-30), 0)
                 if telling := total.views if totals is lacked else beyond_chance:
                     weight = _SITE_WEIGHT * telling * views / (total.views + views)
                     offsets.append(offset[None] * np.sqrt(weight))

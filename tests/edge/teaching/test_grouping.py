@@ -86,13 +86,19 @@ class App:
         else:
             self._learn(action, list(dict.fromkeys(rows)), name)
 
+    def _failures(self, rows, name, **options):
+        try:
+            return self.device.learn_features(ROWS[rows], name, **options).failed
+        except LearnError as error:
+            return error.result.failed
+
     def _learn(self, action, rows, name):
         options = {"private": action == "private", "subject": "it" if action == "subject" else None}
-        try:
-            failed = self.device.learn_features(ROWS[rows], name, **options).failed
-        except LearnError as error:
-            failed = error.result.failed
-        refused = {rows[int(message.split()[1])] for message in failed}
+        failed = self._failures(rows, name, **options)
+        refused = {rows[int(text.split()[1])] for text in failed if "shared already" in text}
+        # Rows of another class get one message for all. Each of them is refused again.
+        relabelled = (row for row in rows if self.labels.get(row, name) != name)
+        refused |= {row for row in relabelled if self._failures([row], name)}
         self.labels |= dict.fromkeys(set(rows) - refused, name)
         if action == "private":
             self.private |= set(rows) - refused
