@@ -121,7 +121,7 @@ def believed_views(groups: ClassGroups) -> Floats:
     # The centre came from half of the devices. Once more, from all that it bears out.
     vectors -= (believed / believed.sum()) @ vectors
     believed = np.minimum(claims, borne_out(spread, np.vecdot(vectors, vectors)))
-    return (views * (believed / claims)[owners]).astype(np.float32)
+    return np.asarray(views * (believed / claims)[owners], np.float32)
 
 
 class _Layout:
