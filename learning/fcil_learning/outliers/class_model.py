@@ -113,9 +113,10 @@ def believed_views(groups: ClassGroups) -> Floats:
     spread = noises.median(squares * groups.views, noises.votes(owners))
     if not spread:  # Most groups are equal, so there is no scale to judge the others by.
         return groups.views
-    # The share is squared, or a far group would still add its whole allowance to the covariance.
-    views = groups.views * np.minimum(borne_out(spread, squares) / groups.views, 1) ** 2
-    views = np.maximum(views, 1e-9)
+    borne = borne_out(spread, squares)
+    # A group that bears out less than a usual one fades, or it would still widen the covariance.
+    fading = np.minimum(borne / noises.median(groups.views, noises.votes(owners)), 1)
+    views = np.maximum(np.minimum(groups.views, borne) * fading, 1e-9)
     vectors, claims = noises.stacked(_means_by(owners, offsets, views))
     believed = np.minimum(claims, borne_out(spread, np.vecdot(vectors, vectors)))
     # The centre came from half of the devices. Once more, from all that it bears out.
