@@ -97,6 +97,10 @@ def _helper(commands: Any) -> None:
     _command(actions, "devices", "list the codes given out", "helper.devices")(
         "--json", action="store_true"
     )
+    _command(actions, "terms", "show the fleet's id, ε and extractors", "helper.terms")
+    _command(actions, "approve", "agree to a change of those", "helper.approve")(
+        "terms", metavar="ID", help="from `helper terms`"
+    )
     _command(actions, "revoke", "void a device's code", "helper.revoke")(
         "device", metavar="DEVICE", help="a name, or an id's start"
     )
@@ -143,9 +147,10 @@ def _access(commands: Any) -> None:
         ("revoke", "shut a device out, keeping what it taught"),
         ("forget", "shut a device out, and drop all that came from it"),
     ):
-        _command(commands, name, summary)(
-            "device", metavar="DEVICE", help="a name, or an id's start"
-        )
+        add = _command(commands, name, summary)
+        add("device", metavar="DEVICE", help="a name, or an id's start")
+        if name == "forget":
+            add("--dry-run", action="store_true", help="only say what would be deleted")
 
 
 def _learning(commands: Any) -> None:

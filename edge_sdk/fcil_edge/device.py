@@ -282,6 +282,11 @@ class Device(TeachingCalls, Predicting):
         return self._store.identity.helper is not None
 
     @property
+    def epsilon(self) -> float | None:
+        """The ε under which the device shares, or None if it has agreed to share with no noise."""
+        return self._store.identity.strictest_epsilon
+
+    @property
     def has_fleet(self) -> bool:
         """Whether the device has been given a join code, now or earlier."""
         return self._store.identity.next_code is not None

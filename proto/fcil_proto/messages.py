@@ -401,11 +401,12 @@ class Review(Message, frozen=True):
     """Asks what the operator and the aggregator have made of this device's groups.
 
     It also asks which batch each of `pieces` is in. Any of `groups` that the ledger lacks is
-    answered as removed.
+    answered as removed. With `since`, the last `Standing.mark`, it asks only for what has changed.
     """
 
     pieces: Annotated[tuple[ShortId, ...], Meta(max_length=limits.CHECKED_ENTRIES)] = ()
     groups: Annotated[tuple[ShortId, ...], Meta(max_length=limits.CHECKED_ENTRIES)] = ()
+    since: Receipt = b""
 
 
 class LeftOut(Record, frozen=True):
@@ -425,12 +426,18 @@ class Pooled(Record, frozen=True, array_like=True):
 
 
 class Standing(Message, frozen=True):
-    """`aliases` gives, for each earlier name of a renamed or merged class, its name now."""
+    """`aliases` gives, for each earlier name of a renamed or merged class, its name now.
+
+    If it `is_partial`, a piece that it does not name keeps its reason, unless that was `disputed`
+    or `harmful`.
+    """
 
     edition: Tag
     aliases: dict[str, str] = {}
     left_out: tuple[LeftOut, ...] = ()
     pooled: tuple[Pooled, ...] = ()
+    mark: Receipt = b""
+    is_partial: bool = False
 
 
 class Ready(Message, frozen=True):

@@ -1,5 +1,6 @@
 """What each release stored still opens, whole. The keys in these files belong to no real fleet."""
 
+import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from fcil_aggregator.admin import backup
+from fcil_aggregator.helper.store import HelperStore
 from fcil_edge import Device
 from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper
 from fcil_fleet.testing.tiny import tiny_images
@@ -63,6 +65,11 @@ def test_a_masked_fleet_of_format_3_goes_on(source, tmp_path):
     state = tmp_path / source
     if state.is_file():
         backup.restore(state, state := tmp_path / "restored")
+    with closing(sqlite3.connect(tmp_path / "helper" / "helper.db")) as db:
+        secrets = db.execute("SELECT noise FROM batches UNION SELECT hash FROM pieces").fetchall()
+    with closing(HelperStore(tmp_path / "helper")):
+        stored = b"".join(file.read_bytes() for file in (tmp_path / "helper").glob("helper.db*"))
+    assert [secret in stored for (secret,) in secrets] == [False] * 8
     with (
         closing(InProcessHelper(tmp_path / "helper")) as helper,
         closing(InProcessAggregator(state, {"task_quiet": 0.05} | helper.settings())) as host,
@@ -72,5 +79,6 @@ def test_a_masked_fleet_of_format_3_goes_on(source, tmp_path):
             with Device(tmp_path / f"device-{number}", **options) as device:
                 device.sync()
         assert samples(host) == {"cat": 60, "dog": 60, "owl": 60}
+        assert helper.store.terms()[0].epsilon == 20
         with Device(tmp_path / "device-0", **options) as device:
             assert device.unlearn_class("cat").other_views_withdrawn == 40

@@ -8,7 +8,6 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import urlsplit
@@ -19,13 +18,11 @@ import psycopg
 import pytest
 from websockets.exceptions import WebSocketException
 
-from device_support import stored
-from fcil_aggregator.admin import backup
+from fcil_aggregator.admin import backup, privacy
 from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.helper.store import HelperStore
 from fcil_aggregator.store.groups import unpack_means
 from fcil_edge import Device
-from fcil_edge.inference.images import fingerprint
 from fcil_fleet import Fleet
 from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
 from fcil_fleet.testing.loop_thread import LoopThread
@@ -103,7 +100,7 @@ class TroubledFleet:
 
     def __init__(self, stack, folder, extractor, url, is_masked):
         self.folder, self.url, self.apps, self.copies = folder, url, {}, []
-        self.rng, self.is_masked = np.random.default_rng(0), is_masked
+        self.rng = np.random.default_rng(0)
         self.loop = stack.enter_context(closing(LoopThread("proxies")))
         if url:
             parts = urlsplit(url)
@@ -255,14 +252,9 @@ class TroubledFleet:
             self.kill(n)
         copy = self.folder / f"copy-{len(self.copies)}"
         self.copies.append(shutil.copytree(self.folder / f"device-{n}", copy))
-        if not self.is_masked:
-            self.start(n)
+        self.start(n)
         with Device(copy) as device:
             device.share(120)
-        if self.is_masked:  # No restore comes between the two: docs/privacy.md says what it costs.
-            with Device(self.folder / f"device-{n}") as device:
-                device.share(120)
-            self.start(n)
 
     @contextmanager
     def restore_older_store(self, n):
@@ -288,24 +280,26 @@ class TroubledFleet:
                 yield
                 time.sleep(0.5)
 
+    def teach_every_class(self, seed):
+        with self.operator() as operator:
+            operator.open_task()
+            for n in range(DEVICES):
+                labels = {f"class {c}": 10 for c in range(CLASSES)}
+                folder = self.folder / f"images-{n}" / f"last-{seed}"
+                files = sorted(write_classes(folder, labels, seed=seed + n).glob("*/*.png"))
+                with Device(self.folder / f"device-{n}") as device:
+                    device.learn(files, [file.parent.name for file in files])
+                    device.share(120)
+            operator.close_task()
+            operator.await_head(120)
+
+    def has_waiting_pieces(self):
+        with self.operator() as operator, operator.database.snapshot() as db:
+            return bool(privacy.read(db).waiting)
+
     def totals(self):
         with self.operator() as operator:
             return totals(operator)
-
-    def grouped_with_a_copys_images(self):
-        """The only images that may be missing: after a restore, their group lost to a copy's."""
-        with self.operator() as operator:
-            in_ledger = {group.id for own in ledger_groups(operator).values() for group in own}
-        by_group = defaultdict(set)
-        query = (
-            "SELECT groups.id, hash FROM groups JOIN parts ON group_number = number "
-            "JOIN images ON part = parts.id"
-        )
-        for folder in [*self.copies, *self.folder.glob("device-*")]:
-            for group, image in stored(folder, query):
-                by_group[group].add(image)
-        shared = set().union(*(by_group[group] for group in in_ledger))
-        return set().union(*(own for own in by_group.values() if own & shared)) - shared
 
 
 def totals(operator):
@@ -318,9 +312,9 @@ def totals(operator):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's file size")
-@pytest.mark.parametrize("privacy", ["floor", "masked"])
+@pytest.mark.parametrize("mode", ["floor", "masked"])
 def test_faults_change_no_count_and_no_prototype(
-    tmp_path, tiny_file, database_url, privacy, request, monkeypatch
+    tmp_path, tiny_file, database_url, mode, request, monkeypatch
 ):
     (tmp_path / "clock" / "offset").mkdir(parents=True)
     (tmp_path / "clock" / "offset" / "0").touch()
@@ -328,7 +322,7 @@ def test_faults_change_no_count_and_no_prototype(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "clock"), prepend=os.pathsep)
     count = request.config.getoption("faults")
     with ExitStack() as stack:
-        fleet = TroubledFleet(stack, tmp_path, tiny_file, database_url, privacy == "masked")
+        fleet = TroubledFleet(stack, tmp_path, tiny_file, database_url, mode == "masked")
         kinds, weights = list(fleet.weights), np.array(list(fleet.weights.values()))
         faults = [*kinds, *fleet.rng.choice(kinds, count, p=weights / weights.sum())]
         for number, fault in enumerate(faults[:count]):
@@ -343,31 +337,23 @@ def test_faults_change_no_count_and_no_prototype(
                 files = sorted(tmp_path.glob(f"images-{n}/*/*/*.png"))
                 device.learn(files, [file.parent.name for file in files])
                 device.sync(120)
-        # Every device brings every class, so that no piece is left waiting for a batch.
-        with fleet.operator() as operator:
-            operator.open_task()
-            for n in range(DEVICES):
-                labels = {f"class {c}": 10 for c in range(CLASSES)}
-                last = write_classes(tmp_path / f"images-{n}" / "last", labels, seed=count + n)
-                with Device(tmp_path / f"device-{n}") as device:
-                    files = sorted(last.glob("*/*.png"))
-                    device.learn(files, [file.parent.name for file in files])
-                    device.share(120)
-            operator.close_task()
-            operator.await_head(120)
+        # Every device brings every class, until no piece is left waiting for a batch.
+        fillings = 0
+        while not fillings or fleet.has_waiting_pieces():
+            assert fillings < 10
+            fleet.teach_every_class(seed=count + DEVICES * fillings)
+            fillings += 1
         found, log = fleet.totals(), fleet.server.log.read_text()
-        excused = fleet.grouped_with_a_copys_images()
         assert log.count("Traceback") == log.count("--- Logging error ---")  # With a full disk.
 
     with Fleet(DEVICES) as calm:
         with calm.task():
             for n, device in enumerate(calm.devices):
                 files = sorted(tmp_path.glob(f"images-{n}/*/*/*.png"))
-                files = [file for file in files if fingerprint(file) not in excused]
                 device.learn(files, [file.parent.name for file in files])
         expected = totals(calm.operator)
     total = sum(images for images, _ in expected.values())
-    assert total + len(excused) == 20 * count + 10 * DEVICES * CLASSES
+    assert total == 20 * count + 10 * DEVICES * CLASSES * fillings
     assert {name: found[name][0] for name in found} == {n: expected[n][0] for n in expected}
     for name, (_, prototype) in expected.items():
         # The two fleets round their means differently. This is two steps of an 8-bit mean.

@@ -1,15 +1,12 @@
 """Masked fleets, as their devices and their operators see them."""
 
-import shutil
 
 import numpy as np
 import pytest
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fcil_aggregator.admin import backup
 from fcil_aggregator.admin.advice import Advice
-from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.pooling import batches
 from fcil_aggregator.store import schema
 from fcil_aggregator.store.groups import unpack_means
@@ -20,23 +17,11 @@ from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto.errors import StateError
 from fcil_proto.head import transform
 from fcil_proto.messages import MASKED_SUMS, Poll
+from masked_support import reasons, teach
 from raw_device import RawDevice, contribution, made_up_groups
 from support import eventually, ledger_groups
 
 pytestmark = pytest.mark.fcil_fleet(4, privacy="masked")
-
-
-def teach(fleet, label, devices=(0, 1, 2), count=4):
-    """Each of `devices` learns `count` images, in one task. Returns them, by device."""
-    images = {n: fleet.images(label, count) for n in devices}
-    with fleet.task():
-        for n, own in images.items():
-            fleet[n].learn(own, label)
-    return images
-
-
-def reasons(device):
-    return {(item.name, item.reason): item.images for item in device.counts.left_out}
 
 
 def problems(fleet):
@@ -59,20 +44,21 @@ def test_a_class_too_thin_on_every_device_is_learned_exactly(database_url):
 
 
 def test_pieces_wait_for_a_batch_and_everyone_is_told(fcil_fleet):
-    teach(fcil_fleet, "cat", (0, 1), count=20)
-    assert reasons(fcil_fleet[0]) == {("cat", "unfilled"): 20}
+    teach(fcil_fleet, "cat", (0, 1), count=15)
+    assert reasons(fcil_fleet[0]) == {("cat", "unfilled"): 15}
     assert fcil_fleet[0].predict(fcil_fleet.image("cat")).label == "cat"
     waiting = fcil_fleet.status().privacy.waiting["cat"]
-    assert (waiting.views, waiting.devices, fcil_fleet.status().views) == (40, 2, {})
+    assert (waiting.views, waiting.devices, fcil_fleet.status().views) == (30, 2, {})
+    assert (waiting.lacks_views, waiting.lacks_devices) == (1, 1)
     teach(fcil_fleet, "cat", [2], count=1)
-    assert (reasons(fcil_fleet[0]), fcil_fleet.status().views) == ({}, {"cat": 41})
+    assert (reasons(fcil_fleet[0]), fcil_fleet.status().views) == ({}, {"cat": 31})
 
 
 def test_what_the_aggregator_stores_of_a_piece_is_noise(fcil_fleet):
     teach(fcil_fleet, "cat", [0], count=40)
     with fcil_fleet.operator.database.snapshot() as db:
         words = np.frombuffer(b"".join(db.scalars(sa.select(schema.pieces.c.masked))), "<i4")
-    assert len(words) == 640
+    assert len(words) == 8 * 64
     assert np.abs(words / 2**31).mean() == pytest.approx(0.5, abs=0.1)
 
 
@@ -226,10 +212,12 @@ def test_a_sync_ends_while_the_helper_is_down_and_the_head_follows_later(fcil_fl
     teach(fcil_fleet, "cat")
     assert reasons(fcil_fleet[0]) == {("cat", "helper"): 4}
     assert "The helper cannot be reached, so 12 views wait" in problems(fcil_fleet)
+    assert fcil_fleet.status().privacy.helper.state == "unreachable"
     fcil_fleet.restart_aggregator()
     fcil_fleet.restart_helper()
     eventually(lambda: fcil_fleet[3].classes == ["cat"])
     assert fcil_fleet[0].sync().left_out == ()
+    eventually(lambda: fcil_fleet.status().privacy.helper.state == "ok")
 
 
 @pytest.mark.logs_errors
@@ -243,28 +231,6 @@ def test_an_answer_that_was_never_stored_is_asked_for_again(fcil_fleet, monkeypa
     monkeypatch.setattr(batches, "record", fail_once)
     teach(fcil_fleet, "cat", count=8)
     assert (batches.record, fcil_fleet.status().views) == (record, {"cat": 24})
-
-
-@pytest.mark.parametrize("epsilon", [None, 20])
-def test_after_a_restore_the_same_batches_come_back_in_any_order(tmp_path, epsilon):
-    with Fleet(5, privacy="masked", epsilon=epsilon) as fleet:
-        backup.back_up(fleet.state, tmp_path / "backup")
-        teach(fleet, "cat", (0, 1, 2))
-        teach(fleet, "cat", (1, 3, 4))
-        before = {group.mean for group in ledger_groups(fleet.operator)["cat"]}
-        for n in range(5):
-            fleet.cut(n)
-        fleet.stop_aggregator()
-        fleet.operator.close()
-        shutil.rmtree(fleet.state)
-        backup.restore(tmp_path / "backup", fleet.state)
-        fleet.operator.database = Operator(fleet.state).database
-        fleet.restart_aggregator()
-        for n in 4, 1, 0, 3, 2:
-            fleet.restore(n)
-            fleet[n].sync()
-        assert len(before) == 2
-        assert {group.mean for group in ledger_groups(fleet.operator)["cat"]} == before
 
 
 def test_garbage_spoils_only_its_batches(fcil_fleet, monkeypatch):
@@ -281,8 +247,8 @@ def test_garbage_spoils_only_its_batches(fcil_fleet, monkeypatch):
             fcil_fleet[3].learn(fcil_fleet.images("cat", 4), "cat")
             fcil_fleet[3].share()
         for n in range(3):
-            fcil_fleet[n].learn(fcil_fleet.images("cat", 8 if n else 4), "cat")
-    assert fcil_fleet.status().views == {"cat": 24}
+            fcil_fleet[n].learn(fcil_fleet.images("cat", 10 if n else 4), "cat")
+    assert fcil_fleet.status().views == {"cat": 26}
     assert reasons(fcil_fleet[3]) == {("cat", "impossible"): 4}
     assert "impossible mean" in problems(fcil_fleet)
     assert "device-3" in problems(fcil_fleet)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from fcil_aggregator.admin.portions import Portion
-from fcil_aggregator.pooling import batches, pieces
+from fcil_aggregator.pooling import batches, marks, pieces
 from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
 from fcil_aggregator.store import access, classes, edits, groups, schema
 from fcil_aggregator.store.edits import Edit
@@ -48,7 +48,7 @@ class PieceSelection:
     def drop(self, *, dry_run: bool) -> list[Portion]:
         chosen = [piece for piece in self._pieces if not piece.dropped]
         going = {name: group for name, group in self._groups.items() if group.counts}
-        found = self._portions(chosen, going)
+        found = _portions(self._db, chosen, self._groups, going)
         if not dry_run:
             self._mark(chosen, dropped=True)
         return found
@@ -67,7 +67,8 @@ class PieceSelection:
             for name, group in left_out.items()
             if all(p.seq in accepted for p in members[name] if p.dropped)
         }
-        found = self._portions(chosen, {n: g for n, g in returning.items() if g.class_id})
+        back = {name: group for name, group in returning.items() if group.class_id}
+        found = _portions(self._db, chosen, self._groups, back)
         if not dry_run:
             kept = (
                 Edit(group, edits.with_state(group, groups.State.KEPT)._replace(accepted=True))
@@ -79,39 +80,56 @@ class PieceSelection:
 
     def _mark(self, chosen: list[Piece], *, dropped: bool) -> None:
         pieces.update(self._db, [piece.seq for piece in chosen], dropped=dropped)
+        waiting = [piece.seq for piece in chosen if piece.state in WAITING]
+        pieces.update(self._db, waiting, **pieces.UNINSPECTED)
         batches.follow_pieces(self._db, {p.batch for p in chosen if p.batch in self._groups})
-        pieces.tell_devices(self._db)
+        marks.tell_devices(self._db)
 
-    def _portions(self, chosen: list[Piece], changing: dict[bytes, Group]) -> list[Portion]:
-        """The other views of each batch that is `changing` are counted with its first piece."""
-        others = _other_views(chosen, changing)
-        names = access.device_names(self._db, {piece.device for piece in chosen})
-        grouped: defaultdict[tuple[str, str | None], list[Piece]] = defaultdict(list)
-        for piece in chosen:
-            grouped[piece.device, piece.key].append(piece)
-        found = [
-            Portion(
-                device,
-                names[device],
-                own[0].name or "",
-                None,
-                min(map(self._reason, own)),
-                sum(piece.images for piece in own),
-                sum(piece.views for piece in own),
-                min(piece.task for piece in own),
-                max(piece.task for piece in own),
-                sum(others.pop(piece.batch or b"", 0) for piece in own),
-            )
-            for (device, _), own in grouped.items()
-        ]
-        return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
 
-    def _reason(self, piece: Piece) -> str:
-        if piece.dropped:
-            return groups.State.DROPPED.value
-        if piece.state == State.POOLED and piece.batch in self._groups:
-            return self._groups[piece.batch].state
-        return "waiting" if piece.state in WAITING else piece.state
+def dropped(db: sa.Connection) -> list[Portion]:
+    """What the operator has dropped, by the device that taught it."""
+    states = _pieces.state.in_([*WAITING, State.WITHDRAWN, State.FULL])
+    chosen = pieces.matching(db, states, _pieces.dropped, _pieces.name.is_not(None))
+    found = _groups_of(db, chosen)
+    return _portions(db, chosen, found, found)
+
+
+def _portions(
+    db: sa.Connection,
+    chosen: list[Piece],
+    of_batches: dict[bytes, Group],
+    changing: dict[bytes, Group],
+) -> list[Portion]:
+    """The other views of each batch that is `changing` are counted with its first piece."""
+    others = _other_views(chosen, changing)
+    names = access.device_names(db, {piece.device for piece in chosen})
+    grouped: defaultdict[tuple[str, str | None], list[Piece]] = defaultdict(list)
+    for piece in chosen:
+        grouped[piece.device, piece.key].append(piece)
+    found = [
+        Portion(
+            device,
+            names[device],
+            own[0].name or "",
+            None,
+            min(_reason(piece, of_batches) for piece in own),
+            sum(piece.images for piece in own),
+            sum(piece.views for piece in own),
+            min(piece.task for piece in own),
+            max(piece.task for piece in own),
+            sum(others.pop(piece.batch or b"", 0) for piece in own),
+        )
+        for (device, _), own in grouped.items()
+    ]
+    return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
+
+
+def _reason(piece: Piece, of_batches: dict[bytes, Group]) -> str:
+    if piece.dropped:
+        return groups.State.DROPPED.value
+    if piece.state == State.POOLED and piece.batch in of_batches:
+        return of_batches[piece.batch].state
+    return "waiting" if piece.state in WAITING else piece.state
 
 
 def _of_class(db: sa.Connection, name: str) -> sa.ColumnElement[bool]:
@@ -140,26 +158,41 @@ def _other_views(chosen: Iterable[Piece], found: dict[bytes, Group]) -> dict[byt
     return others
 
 
-def forget_devices(db: sa.Connection, devices: list[str]) -> int:
-    """Delete their pieces, and every batch with one. Returns the other views that heads lose."""
+def cost_of_forgetting(db: sa.Connection, devices: list[str]) -> tuple[int, int]:
+    """The images in these devices' pieces, and the other views that heads would lose with them."""
+    theirs = pieces.matching(db, _pieces.device.in_(devices), _pieces.state != State.REMOVED)
+    counted = {name: group for name, group in _groups_of(db, theirs).items() if group.counts}
+    images = sum(piece.images for piece in theirs if piece.name)
+    return images, sum(_other_views(theirs, counted).values())
+
+
+def forget_devices(db: sa.Connection, devices: list[str]) -> None:
+    """Delete their pieces, and every batch with one."""
     is_theirs = _pieces.device.in_(devices)
     theirs = pieces.matching(db, is_theirs)
-    found = _groups_of(db, theirs)
     db.execute(sa.delete(schema.pieces).where(is_theirs))
-    others = [piece.seq for own in pieces.by_batch(db, list(found)).values() for piece in own]
-    pieces.update(db, others, state=State.WITHDRAWN)
-    edits.apply(db, (Edit(group, None) for group in found.values()))
-    pieces.tell_devices(db)
-    counted = {name: group for name, group in found.items() if group.counts}
-    return sum(_other_views(theirs, counted).values())
+    _delete_batches(db, theirs)
 
 
 def remove_class(db: sa.Connection, name: str) -> None:
-    emptied = {"state": State.REMOVED, **pieces.EMPTIED}
-    db.execute(sa.update(schema.pieces).where(_of_class(db, name)), emptied)
+    """A batch with a piece of the class goes too, even if it is withdrawn and so in no class."""
+    of_class = _of_class(db, name)
+    removed = pieces.matching(db, of_class)
+    db.execute(sa.update(schema.pieces).where(of_class), {"state": State.REMOVED, **pieces.EMPTIED})
+    _delete_batches(db, removed)
     for known in classes.look_up(db, [name]).values():
         edits.remove_class(db, known.class_id)
-    pieces.tell_devices(db)
+
+
+def _delete_batches(db: sa.Connection, gone: list[Piece]) -> None:
+    """Delete the means of these pieces' batches, here and in the helper's copies."""
+    found = _groups_of(db, gone)
+    others = [piece.seq for own in pieces.by_batch(db, list(found)).values() for piece in own]
+    pieces.update(db, others, state=State.WITHDRAWN)
+    edits.apply(db, (Edit(group, None) for group in found.values()))
+    batches.note_changed(db, {piece.batch for piece in gone if piece.batch})
+    if gone:
+        marks.tell_devices(db)
 
 
 def follow_split(db: sa.Connection, keys: list[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.admin import batch_repair, head_choice
-from fcil_aggregator.admin.portions import GroupSelection, Portion
+from fcil_aggregator.admin.portions import GroupSelection, Portion, portions
 from fcil_aggregator.store import (
     access,
     audit,
@@ -20,7 +20,7 @@ from fcil_aggregator.store import (
     heads,
     merges,
 )
-from fcil_aggregator.store.schema import mail
+from fcil_aggregator.store.schema import ledger, mail
 from fcil_aggregator.store.state_folder import open_fleet
 from fcil_aggregator.upgrade import moving
 from fcil_learning.methods import method_named
@@ -37,6 +37,8 @@ class Forgotten(NamedTuple):
     ended_a_pin: bool
     other_views: int = 0
     """In a masked fleet: other devices' views that were in its batches."""
+    images: int = 0
+    """Those that the fleet had from the device and its clones."""
 
     def __bool__(self) -> bool:
         return self.is_whole
@@ -95,12 +97,17 @@ class Operator:
             _log(db, "revoke", device, members[0])
             return members
 
-    def forget(self, device: str) -> Forgotten:
-        """Revoke a device, and delete all that came from it, every kept head included."""
-        with self.database.write() as db:
+    def forget(self, device: str, *, dry_run: bool = False) -> Forgotten:
+        """Revoke a device, and delete all that came from it, every kept head included.
+
+        A `dry_run` changes nothing, and gives the same result.
+        """
+        with self.database.write() as db, db.begin_nested() as changes:
             was_pinned = fleet.read(db).is_pinned
             members = access.revoke(db, access.find_device(db, device))
-            other_views = batch_repair.forget_devices(db, members)
+            images, other_views = batch_repair.cost_of_forgetting(db, members)
+            images += sum(item.images for item in portions(db, ledger.c.device.in_(members)))
+            batch_repair.forget_devices(db, members)
             edits.forget_devices(db, members)
             audit.erase_details(db, members)
             heads.delete_all(db)
@@ -108,8 +115,11 @@ class Operator:
             fleet.mark_edited(db)
             is_whole = moving.refit(db)
             _log(db, "forget", device, members[0])
-        self.database.scrub()
-        return Forgotten(is_whole, was_pinned, other_views)
+            if dry_run:
+                changes.rollback()
+        if not dry_run:
+            self.database.scrub()
+        return Forgotten(is_whole, was_pinned, other_views, images)
 
     # The ledger
 

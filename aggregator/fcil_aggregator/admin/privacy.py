@@ -3,6 +3,7 @@
 import msgspec
 import sqlalchemy as sa
 
+from fcil_aggregator.pooling import contact
 from fcil_aggregator.pooling.pieces import IS_WAITING, State
 from fcil_aggregator.store import access, fleet
 from fcil_aggregator.store.schema import pieces
@@ -10,8 +11,21 @@ from fcil_proto.masking.pieces import DELTA
 
 
 class Waiting(msgspec.Struct):
+    """A class's views that are in no batch, and what more one batch of them needs."""
+
     views: int
     devices: int
+    lacks_views: int = 0
+    lacks_devices: int = 0
+
+
+class Helper(msgspec.Struct):
+    """How the last request to the helper went, and the least that a batch needs."""
+
+    state: str
+    detail: str
+    batch_views: int
+    batch_devices: int
 
 
 class Trouble(msgspec.Struct):
@@ -32,6 +46,7 @@ class Privacy(msgspec.Struct):
     waiting: dict[str, Waiting] = {}
     awaiting_helper: int = 0
     trouble: list[Trouble] = []
+    helper: Helper | None = None
 
     def described(self) -> str:
         if self.mode == "floor":
@@ -44,17 +59,33 @@ def read(db: sa.Connection) -> Privacy:
     row = fleet.read(db)
     if not row.is_masked:
         return Privacy("floor")
-    views, families = sa.func.sum(pieces.c.views), sa.func.count(pieces.c.family.distinct())
-    by_class = sa.select(sa.func.min(pieces.c.name), views, families).group_by(pieces.c.key)
-    waiting = db.execute(by_class.where(*IS_WAITING).order_by(pieces.c.key))
+    known, views = contact.read(db), sa.func.sum(pieces.c.views)
     return Privacy(
         "masked",
         row.epsilon,
         DELTA if row.epsilon else None,
-        {name: Waiting(int(count), devices) for name, count, devices in waiting},
+        _waiting(db, known),
         int(db.scalar(sa.select(views).where(*IS_WAITING, pieces.c.state == State.HELPER)) or 0),
         _trouble(db),
+        Helper(known.state, known.detail, known.views, known.devices),
     )
+
+
+def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, Waiting]:
+    """Pieces with the lowest floor can make a batch first, so that floor counts."""
+    query = sa.select(
+        sa.func.min(pieces.c.name),
+        sa.func.sum(pieces.c.views),
+        sa.func.count(pieces.c.family.distinct()),
+        sa.func.min(pieces.c.floor),
+    )
+    rows = db.execute(query.where(*IS_WAITING).group_by(pieces.c.key).order_by(pieces.c.key))
+    found = {}
+    for name, views, devices, floor in rows:
+        lacks_devices = max(known.devices - devices, 0)
+        lacks_views = max(max(known.views, floor) - int(views), lacks_devices)
+        found[name] = Waiting(int(views), devices, lacks_views, lacks_devices)
+    return found
 
 
 def _trouble(db: sa.Connection) -> list[Trouble]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.admin import privacy
+from fcil_aggregator.admin import batch_repair, privacy
 from fcil_aggregator.admin import quality as qualities
 from fcil_aggregator.admin.portions import Portion, left_out
 from fcil_aggregator.admin.privacy import Privacy
@@ -110,7 +110,7 @@ def read(db: sa.Connection, quality: Quality | None = None) -> Status:
         views={about.name: about.views for about in in_use},
         quality=quality or qualities.read(db),
         disputes=left_out(db, *SET_ASIDE),
-        dropped=left_out(db, State.DROPPED),
+        dropped=batch_repair.dropped(db) if row.is_masked else left_out(db, State.DROPPED),
         suggested_merges=[
             MergeSuggestion(registry[source].name, registry[target].name)
             for source, target in classes.suggested_merges(db).items()

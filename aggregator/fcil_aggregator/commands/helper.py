@@ -1,11 +1,13 @@
 """The subcommands of `aggregator helper`."""
 
 import contextlib
+import shlex
 from argparse import Namespace
 
 from fcil_aggregator.commands.common import moment, print_json
 from fcil_aggregator.helper import server
 from fcil_aggregator.helper.store import HelperStore
+from fcil_aggregator.helper.terms import Terms
 from fcil_aggregator.helper.unmasking import BatchRules
 from fcil_proto import limits
 from fcil_proto.commands.display import print_table, printable
@@ -51,3 +53,27 @@ def devices(arguments: Namespace) -> None:
 def revoke(arguments: Namespace) -> None:
     with contextlib.closing(HelperStore(arguments.state)) as store:
         print(f"Revoked {store.revoke(arguments.device).id}. Its waiting pieces enter no batch.")
+
+
+def terms(arguments: Namespace) -> None:
+    with contextlib.closing(HelperStore(arguments.state)) as store:
+        served, asked = store.terms()
+    if served is None:
+        print("No fleet has paired yet. The first that does sets the terms.")
+        return
+    print(f"It serves {_described(served)}.")
+    if asked:
+        print(f"It has been asked to serve {_described(asked)}. Such pieces wait. To agree:")
+        print(f"  aggregator helper approve {asked.id} --state {shlex.quote(str(arguments.state))}")
+
+
+def approve(arguments: Namespace) -> None:
+    with contextlib.closing(HelperStore(arguments.state)) as store:
+        print(f"It now serves {_described(store.approve(arguments.terms))}.")
+
+
+def _described(served: Terms) -> str:
+    fleet = f"fleet {served.fleet.hex()}" if served.fleet else "a fleet"
+    epsilon = "no ε" if served.epsilon is None else f"ε = {served.epsilon:g}"
+    spaces = printable(", ".join(served.spaces)) or "none yet"
+    return f"{fleet}, with {epsilon} and these extractors: {spaces}"

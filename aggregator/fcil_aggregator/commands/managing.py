@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 
 from fcil_aggregator.admin import backup as backups
+from fcil_aggregator.admin.operator import Forgotten
 from fcil_aggregator.commands.common import database_url, operating
 from fcil_aggregator.settings import make_settings, read_values
 from fcil_proto.commands.display import printable, progress_bars
@@ -50,8 +51,11 @@ def revoke(arguments: Namespace) -> None:
 
 
 def forget(arguments: Namespace) -> None:
-    with operating(arguments, changes_head=True) as operator:
-        forgotten = operator.forget(arguments.device)
+    with operating(arguments, changes_head=not arguments.dry_run) as operator:
+        forgotten = operator.forget(arguments.device, dry_run=arguments.dry_run)
+    if arguments.dry_run:
+        _say_cost_of_forgetting(forgotten)
+        return
     print("The device is revoked. Its contributions, the residual and all earlier heads are gone.")
     if forgotten.other_views:
         print(f"So are {forgotten.other_views} views of other devices, which were in its batches.")
@@ -59,6 +63,20 @@ def forget(arguments: Namespace) -> None:
         print("The pinned head was one of them, so no head is pinned now.")
     if not forgotten.is_whole:
         print("An upgrade's calibration is kept: too few paired groups are left to fit it again.")
+
+
+def _say_cost_of_forgetting(cost: Forgotten) -> None:
+    print(
+        f"This would revoke the device, and delete its {cost.images} images, the residual and all "
+        "earlier heads."
+    )
+    if cost.other_views:
+        print(f"{cost.other_views} views of other devices are in its batches, and would go too.")
+    if cost.ended_a_pin:
+        print("No head would be pinned.")
+    if not cost.is_whole:
+        print("An upgrade's calibration would be kept: too few paired groups would be left.")
+    print("Nothing has changed.")
 
 
 def rename(arguments: Namespace) -> None:

@@ -23,15 +23,17 @@ from fcil_aggregator.settings import Settings
 from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_proto.errors import FcilError
 from fcil_proto.joincode import address_of, host_and_port, is_loopback
-from fcil_proto.masking.requests import WEBSOCKET_OPTIONS, AskRules, Declined, Unmask, bearer
+from fcil_proto.masking.requests import WEBSOCKET_OPTIONS, Declined, HelperRequest, bearer
 from fcil_proto.sockets.binding import bind
 
 _RENEWAL_CHECK_SECONDS = 60.0
-_decoder: msgspec.msgpack.Decoder[AskRules | Unmask] = msgspec.msgpack.Decoder(AskRules | Unmask)
+_decoder: msgspec.msgpack.Decoder[HelperRequest] = msgspec.msgpack.Decoder(HelperRequest)
 
 
 @contextlib.asynccontextmanager
-async def helping(state: Path, listen: str, rules: BatchRules) -> AsyncIterator[str]:
+async def helping(
+    state: Path, listen: str, rules: BatchRules, *, approves_all: bool = False
+) -> AsyncIterator[str]:
     """Serve the helper in `state` for the length of the block. Gives its HOST:PORT."""
     with (
         bind(listen, "--listen") as listener,
@@ -41,7 +43,8 @@ async def helping(state: Path, listen: str, rules: BatchRules) -> AsyncIterator[
         public = socket.gethostname() if host in ("0.0.0.0", "::") else host
         store.note_url(f"wss://{address_of(public, port)}")
         identity, tasks = tls.Identity(Settings(), state, store.authority), BackgroundTasks()
-        unmasker, expected = Unmasker(store, rules), bearer(store.secret).encode()
+        unmasker = Unmasker(store, rules, approves_all=approves_all)
+        expected = bearer(store.secret).encode()
 
         def admit(connection: ServerConnection, request: Request) -> Response | None:
             given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
@@ -97,6 +100,7 @@ async def _run(state: Path, listen: str, rules: BatchRules) -> None:
             f"A batch needs at least {rules.views} views, from {rules.devices} devices.",
             f"  A code for the fleet's operator:  aggregator helper pair {where}",
             f"  A code for one device:            aggregator helper invite {where}",
+            f"  The fleet that it serves:         aggregator helper terms {where}",
         ]
         if is_loopback(host_and_port(address)[0]):
             lines.append("Only this machine can reach it. For others, add --listen 0.0.0.0:8767.")

@@ -13,6 +13,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from fcil_aggregator.helper import format_1, schema, terms
+from fcil_aggregator.helper.terms import Terms
 from fcil_aggregator.serving.tls import new_authority
 from fcil_aggregator.store.engines import sqlite_engine
 from fcil_proto.errors import InputError, StateError
@@ -21,42 +23,7 @@ from fcil_proto.joincode import to_url
 from fcil_proto.masking.codes import DeviceCode, PairingCode, owner_of
 
 FILE_NAME = "helper.db"
-FORMAT = 1
-_metadata = sa.MetaData()
-
-# One row.
-_helper = sa.Table(
-    "helper",
-    _metadata,
-    sa.Column("format", sa.Integer, nullable=False),
-    sa.Column("key", sa.LargeBinary, nullable=False),
-    sa.Column("authority", sa.LargeBinary, nullable=False),
-    sa.Column("secret", sa.LargeBinary, nullable=False),
-    sa.Column("url", sa.Text, nullable=False),
-)
-_devices = sa.Table(
-    "devices",
-    _metadata,
-    sa.Column("hash", sa.LargeBinary, primary_key=True),
-    sa.Column("name", sa.Text, nullable=False),
-    sa.Column("invited", sa.Double, nullable=False),
-    sa.Column("revoked", sa.Boolean, nullable=False),
-)
-# A hash of the seed of every piece that has been in a batch.
-_pieces = sa.Table(
-    "pieces",
-    _metadata,
-    sa.Column("hash", sa.LargeBinary, primary_key=True),
-    sa.Column("batch", sa.LargeBinary, nullable=False),
-    sqlite_with_rowid=False,
-)
-_batches = sa.Table(
-    "batches",
-    _metadata,
-    sa.Column("name", sa.LargeBinary, primary_key=True),
-    sa.Column("pieces", sa.Integer, nullable=False),
-    sa.Column("noise", sa.LargeBinary, nullable=False),
-)
+_helper, _devices, _pieces, _batches = schema.helper, schema.devices, schema.pieces, schema.batches
 _AMONG: sa.BindParameter[bytes] = sa.bindparam("hashes", expanding=True)
 _ADMITTED = sa.select(_devices.c.hash).where(_devices.c.hash.in_(_AMONG), ~_devices.c.revoked)
 _USED = sa.select(_pieces).where(_pieces.c.hash.in_(_AMONG))
@@ -64,7 +31,7 @@ _NAMED = sa.select(_batches).where(_batches.c.name.in_(_AMONG))
 
 
 class Answered(NamedTuple):
-    """A batch, with the noise that its answer had."""
+    """A batch, with the noise that its answer had, encrypted."""
 
     name: bytes
     pieces: int
@@ -95,9 +62,13 @@ class HelperStore:
                 if not sa.inspect(db).has_table(_helper.name):
                     _check_is_unused(state, create)
                     _create(db)
-                if (found := db.scalar(sa.select(_helper.c.format))) != FORMAT:
+                if (found := db.scalar(sa.select(_helper.c.format))) == 1:
+                    format_1.migrate(db)
+                elif found != schema.FORMAT:
                     raise StateError(f"{state} is from a newer fcil (format {found}). Upgrade it.")
                 row = db.execute(sa.select(_helper)).one()
+            if found != schema.FORMAT:
+                self.scrub()
         except BaseException:
             self.close()
             raise
@@ -115,6 +86,11 @@ class HelperStore:
                 yield db
         except sa.exc.DBAPIError as error:
             raise StateError(f"The helper's store failed: {error.orig}. Check its disk.") from error
+
+    def scrub(self) -> None:
+        """Overwrite what was deleted in the database's file too, and empty its log."""
+        with contextlib.suppress(sa.exc.DBAPIError), self._engine.connect() as db:
+            db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self._engine.dispose()
@@ -138,8 +114,18 @@ class HelperStore:
         about = {"name": name, "invited": time.time(), "revoked": False}
         with self.transaction() as db:
             db.execute(sa.insert(_devices), [{"hash": hashed(item)} | about for item in made])
+            served = terms.read(db, is_approved=True) or Terms()
         key = self._public_key()
-        return [DeviceCode(key, secret).text() for secret in made]
+        return [DeviceCode(key, secret, *served).text() for secret in made]
+
+    def terms(self) -> tuple[Terms | None, Terms | None]:
+        """Those that the helper serves, and any that wait for approval."""
+        with self.transaction() as db:
+            return terms.read(db, is_approved=True), terms.read(db, is_approved=False)
+
+    def approve(self, terms_id: str) -> Terms:
+        with self.transaction() as db:
+            return terms.approve(db, terms_id)
 
     def _public_key(self) -> bytes:
         return self.key.public_key().public_bytes_raw()
@@ -182,9 +168,9 @@ def _check_is_unused(state: Path, create: bool) -> None:
 
 
 def _create(db: sa.Connection) -> None:
-    _metadata.create_all(db)
+    schema.metadata.create_all(db)
     keys = {"key": X25519PrivateKey.generate().private_bytes_raw(), "authority": new_authority()}
-    values = {"format": FORMAT, "secret": secrets.token_bytes(32), "url": ""}
+    values = {"format": schema.FORMAT, "secret": secrets.token_bytes(32), "url": ""}
     db.execute(sa.insert(_helper), keys | values)
 
 
@@ -194,7 +180,7 @@ def admitted(db: sa.Connection, hashes: Collection[bytes]) -> set[bytes]:
 
 
 def batches_with(db: sa.Connection, hashes: Collection[bytes]) -> dict[bytes, Answered]:
-    """By the hash of a seed: the batch that it was in, if any."""
+    """By the stored hash of a piece: the batch that it was in, if any."""
     used = db.execute(_USED, {"hashes": list(hashes)}).all()
     found = db.execute(_NAMED, {"hashes": list({name for _, name in used})})
     batches = {row.name: Answered(*row) for row in found}

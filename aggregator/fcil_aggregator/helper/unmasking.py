@@ -1,14 +1,19 @@
 """The helper's rules: which batches it gives the masks of."""
 
+import functools
 import hashlib
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
+import sqlalchemy as sa
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from fcil_aggregator.helper import noise, store
+from fcil_aggregator.helper import copies, noise, store, terms
 from fcil_aggregator.helper.store import Answered, HelperStore, hashed
+from fcil_aggregator.helper.terms import Terms
 from fcil_learning.masking.batching import BATCH_DEVICES, BATCH_VIEWS
 from fcil_proto import limits
 from fcil_proto.errors import ProtocolError
@@ -17,15 +22,24 @@ from fcil_proto.masking.pieces import Label, read_label
 from fcil_proto.masking.requests import (
     AskRules,
     Declined,
+    HelperAnswer,
+    HelperRequest,
+    Inspect,
+    Keep,
     Masks,
+    Recall,
     Rules,
     Taken,
+    Unapproved,
     Unmask,
     Verdict,
     Verdicts,
 )
 from fcil_proto.masking.seals import mask_of, open_seal
 from fcil_proto.messages import Seal
+
+_NONCE = bytes(12)
+"""A key encrypts the noise of one batch, and nothing else."""
 
 
 class BatchRules(NamedTuple):
@@ -40,25 +54,60 @@ class _Piece(NamedTuple):
     seed: bytes
     hash: bytes
     """Of the seed. A piece that is sealed again, under any label, has the same."""
+    stored_hash: bytes
+    """Of `hash`, which is never stored, since the key of a batch's noise follows from it."""
     device: bytes
 
 
 class Unmasker:
-    def __init__(self, state: HelperStore, rules: BatchRules) -> None:
-        self._store, self._rules = state, rules
+    """With `approves_all`, any new terms are approved at once, as in tests and simulations."""
 
-    def answer(self, request: AskRules | Unmask) -> Rules | Verdicts:
+    def __init__(
+        self, state: HelperStore, rules: BatchRules, *, approves_all: bool = False
+    ) -> None:
+        self._store, self._rules, self._approves_all = state, rules, approves_all
+
+    def answer(self, request: HelperRequest) -> HelperAnswer:
         """What it answers is on disk first. Raises StateError, having changed nothing, if not."""
-        if isinstance(request, AskRules):
-            deviation = noise.deviation_for(request.epsilon) if request.epsilon else 0
-            return Rules(*self._rules, deviation / noise.SENSITIVITY)
-        batches = [[self._open(seal) for seal in seals] for seals in request.batches]
-        opened = [piece for pieces in batches for piece in pieces if piece]
+        match request:
+            case AskRules():
+                return self._rules_for(request)
+            case Inspect(seals):
+                opened = list(map(self._open, seals))
+                with self._store.transaction() as db:
+                    return Verdicts((_inspected(opened, *_look_up(db, opened)),))
+            case Unmask():
+                return self._unmask([list(map(self._open, seals)) for seals in request.batches])
+            case Keep():
+                with self._store.transaction() as db:
+                    kept = copies.keep(db, request.copies)
+                self._store.scrub()
+                return kept
+            case Recall(after):
+                with self._store.transaction() as db:
+                    return copies.recall(db, after)
+
+    def _rules_for(self, asked: AskRules) -> Rules | Unapproved:
         with self._store.transaction() as db:
-            admitted = store.admitted(db, {piece.device for piece in opened})
-            earlier = store.batches_with(db, {piece.hash for piece in opened})
+            if not self._serves(db, Terms(asked.fleet, asked.epsilon, asked.spaces)):
+                return Unapproved()
+            last_copy = copies.last_number(db)
+        deviation = noise.deviation_for(asked.epsilon) if asked.epsilon else 0
+        return Rules(*self._rules, deviation / noise.SENSITIVITY, last_copy)
+
+    def _serves(self, db: sa.Connection, asked: Terms) -> bool:
+        if terms.admit(db, asked):
+            return True
+        if self._approves_all and (waiting := terms.read(db, is_approved=False)):
+            terms.approve(db, waiting.id)
+        return self._approves_all
+
+    def _unmask(self, batches: list[list[_Piece | None]]) -> Verdicts:
+        with self._store.transaction() as db:
+            admitted, earlier = _look_up(db, chain.from_iterable(batches))
             used: ChainMap[bytes, Answered] = ChainMap({}, earlier)
-            verdicts = tuple(self._judge(pieces, admitted, used) for pieces in batches)
+            serves = functools.cache(functools.partial(self._serves, db))
+            verdicts = tuple(self._judge(pieces, admitted, used, serves) for pieces in batches)
             store.add_batches(db, used.maps[0])
         return Verdicts(verdicts)
 
@@ -67,31 +116,31 @@ class Unmasker:
         opened: Sequence[_Piece | None],
         admitted: set[bytes],
         used: MutableMapping[bytes, Answered],
+        serves: Callable[[Terms], bool],
     ) -> Verdict:
-        """`used` has each seed's batch, and gains those of this one if it is answered."""
-        places: dict[bytes, int] = {}
-        for place, piece in enumerate(opened):
-            if piece:
-                places.setdefault(piece.hash, place)
-        if invalid := tuple(sorted(set(range(len(opened))) - set(places.values()))):
-            return Declined("A piece cannot be opened, or is given twice.", invalid)
+        """`used` has each piece's batch, and gains those of this one if it is answered."""
         pieces = [piece for piece in opened if piece]
-        if len({piece.label.kind for piece in pieces}) != 1:
+        is_one_kind = len({piece.label.kind for piece in pieces}) == 1
+        if is_one_kind and len(pieces) == len(opened):
+            answered = used.get(pieces[0].stored_hash)
+            if answered and answered.name == _name_of(pieces):
+                return _masks(answered, pieces)
+        unfit = _inspected(opened, admitted, used)
+        if unfit.invalid or unfit.taken:
+            return unfit
+        if not is_one_kind:
             return Declined("A batch's pieces must be of one class, one space and one ε.")
-        name, earlier = _name_of(pieces), {key: used[key] for key in places if key in used}
-        if (answered := earlier.get(pieces[0].hash)) and answered.name == name:
-            return _masks(answered, pieces)
-        if earlier:
-            taken = (Taken(places[key], batch.name, batch.pieces) for key, batch in earlier.items())
-            return Declined("A piece has been in another batch.", taken=tuple(taken))
-        if invalid := tuple(n for n, piece in enumerate(pieces) if piece.device not in admitted):
-            return Declined("A piece is from a device that the helper does not admit.", invalid)
         if problem := self._problem_with(pieces):
             return Declined(problem)
         layout = pieces[0].label.layout
-        added = b"" if layout.epsilon is None else noise.draw(layout).tobytes()
-        answered = Answered(name, len(pieces), added)
-        used.update(dict.fromkeys(places, answered))
+        spaces = tuple(filter(None, (layout.space, layout.paired_space)))
+        if not serves(Terms(epsilon=layout.epsilon, spaces=spaces)):
+            return Declined("The helper's operator has not approved the batch's ε or extractor.")
+        added = b""
+        if layout.epsilon is not None:
+            added = _noise_cipher(pieces).encrypt(_NONCE, noise.draw(layout).tobytes(), None)
+        answered = Answered(_name_of(pieces), len(pieces), added)
+        used.update(dict.fromkeys((piece.stored_hash for piece in pieces), answered))
         return _masks(answered, pieces)
 
     def _open(self, seal: Seal) -> _Piece | None:
@@ -104,7 +153,8 @@ class Unmasker:
             return None
         if label.owner != owner_of(content.secret):
             return None
-        return _Piece(label, content.seed, hashed(content.seed), hashed(content.secret))
+        seed_hash = hashed(content.seed)
+        return _Piece(label, content.seed, seed_hash, hashed(seed_hash), hashed(content.secret))
 
     def _problem_with(self, pieces: list[_Piece]) -> str:
         views = sum(piece.label.views for piece in pieces)
@@ -116,6 +166,41 @@ class Unmasker:
         if (devices := len({piece.device for piece in pieces})) < self._rules.devices:
             return f"The batch is from {devices} devices, and needs {self._rules.devices}."
         return ""
+
+
+def _look_up(
+    db: sa.Connection, opened: Iterable[_Piece | None]
+) -> tuple[set[bytes], dict[bytes, Answered]]:
+    """Which of these pieces' devices are admitted, and the batches that any of them were in."""
+    pieces = [piece for piece in opened if piece]
+    admitted = store.admitted(db, {piece.device for piece in pieces})
+    return admitted, store.batches_with(db, {piece.stored_hash for piece in pieces})
+
+
+def _inspected(
+    opened: Sequence[_Piece | None], admitted: set[bytes], used: Mapping[bytes, Answered]
+) -> Declined:
+    """Name the pieces that can be in no new batch, if there are any."""
+    invalid, taken, seen = [], [], set()
+    for place, piece in enumerate(opened):
+        if piece is None or piece.hash in seen:
+            invalid.append(place)
+        elif batch := used.get(piece.stored_hash):
+            taken.append(Taken(place, batch.name, batch.pieces))
+            seen.add(piece.hash)
+        elif piece.device in admitted:
+            seen.add(piece.hash)
+        else:
+            invalid.append(place)
+    reason = "A piece has been in another batch." if taken else ""
+    if invalid:
+        reason = "A piece cannot be opened, is given twice, or has a code that is not admitted."
+    return Declined(reason, tuple(invalid), tuple(taken))
+
+
+def _noise_cipher(pieces: list[_Piece]) -> AESGCM:
+    """Its key takes every seed of the batch, so the helper's folder alone does not give it."""
+    return AESGCM(hashed(b"fcil noise" + b"".join(sorted(piece.hash for piece in pieces))))
 
 
 def _name_of(pieces: list[_Piece]) -> bytes:
@@ -130,5 +215,5 @@ def _masks(batch: Answered, pieces: list[_Piece]) -> Masks:
     for piece in pieces:
         total += mask_of(piece.seed, layout)
     if batch.noise:
-        total -= layout.read(batch.noise)
+        total -= layout.read(_noise_cipher(pieces).decrypt(_NONCE, batch.noise, None))
     return Masks(batch.name, total.tobytes())

@@ -1,11 +1,11 @@
 """A batch that has been unmasked is one group in the ledger, which follows its pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from fcil_aggregator.pooling import pieces
+from fcil_aggregator.pooling import marks, pieces
 from fcil_aggregator.pooling.pieces import WAITING, Piece, State
 from fcil_aggregator.store import audit, classes, edits, groups, schema
 from fcil_aggregator.store.classes import Room
@@ -13,11 +13,11 @@ from fcil_aggregator.store.edits import Edit
 from fcil_aggregator.store.groups import BATCHES, NO_CLASS, Group
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.masking.pieces import Layout
-from fcil_proto.masking.requests import Declined
 from fcil_proto.stored.records import StoredArray
 
 _GROUPS = sa.select(schema.ledger).where(
     schema.ledger.c.family == BATCHES,
+    schema.ledger.c.state != groups.State.REMOVED,
     schema.ledger.c.id.in_(sa.bindparam("batches", expanding=True)),
 )
 _UNMASK = (
@@ -26,7 +26,6 @@ _UNMASK = (
     .where(sa.or_(*(schema.pieces.c.state == state for state in WAITING)))
     .values(pieces.EMPTIED)
 )
-_STILL_WAITING = sa.update(schema.pieces).where(pieces.OF_SEQS, schema.pieces.c.state.in_(WAITING))
 
 
 class Unmasked(NamedTuple):
@@ -55,25 +54,37 @@ def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Roo
     for batch in unmasked:
         if not batch.means:
             _note_impossible(db, batch)
-    made = [_group(batch, task) for batch in unmasked if batch.means]
-    # What was forgotten or removed meanwhile is kept in no mean.
+    enter(db, [_group(batch, task) for batch in unmasked if batch.means], room)
+    note_changed(db, (batch.name for batch in unmasked))
+
+
+def enter(db: sa.Connection, made: list[Group], room: Room) -> None:
+    """Add batches' groups to the ledger. What was forgotten or removed meanwhile is in no mean."""
     edits.add(db, [group for group, is_whole in _following(db, made, room) if is_whole])
-    pieces.tell_devices(db)
+    marks.tell_devices(db)
 
 
 def _group(batch: Unmasked, task: int) -> Group:
     packed = [groups.pack_means(StoredArray.of(Array.of(mean)))[0] for mean in batch.means]
     spaces = filter(None, (batch.layout.space, batch.layout.paired_space))
+    views = sum(piece.views for piece in batch.members)
+    images = sum(piece.images for piece in batch.members)
+    return group_of(batch.name, task, views, images, dict(zip(spaces, packed, strict=False)))
+
+
+def group_of(name: bytes, task: int, views: int, images: int, means: dict[str, bytes]) -> Group:
+    """A batch as a group, with no class yet. Its own space is the first of `means`."""
+    space = next(iter(means))
     return Group(
         family=BATCHES,
-        id=batch.name,
-        device=device_of(batch.name),
+        id=name,
+        device=device_of(name),
         task=task,
-        rank=groups.rank_of(packed[0]),
-        views=sum(piece.views for piece in batch.members),
-        images=min(sum(piece.images for piece in batch.members), 2**31 - 1),
-        space=batch.layout.space,
-        means=dict(zip(spaces, packed, strict=False)),
+        rank=groups.rank_of(means[space]),
+        views=views,
+        images=min(images, 2**31 - 1),
+        space=space,
+        means=means,
     )
 
 
@@ -82,19 +93,10 @@ def _note_impossible(db: sa.Connection, batch: Unmasked) -> None:
     audit.record(db, audit.Actor.AGGREGATOR, "set aside as impossible", detail)
 
 
-def record_refusal(db: sa.Connection, members: Sequence[Piece], verdict: Declined) -> None:
-    """The batch's other pieces go on waiting."""
-    values: dict[str, object]
-    for position in verdict.invalid:
-        piece = members[position]
-        is_unchanged = schema.pieces.c.revision == piece.revision
-        values = {"seqs": [piece.seq], "state": State.REFUSED}
-        db.execute(_STILL_WAITING.where(is_unchanged), values)
-    for taken in verdict.taken:
-        values = {"batch": taken.batch, "batch_pieces": taken.pieces}
-        db.execute(_STILL_WAITING, {"seqs": [members[taken.position].seq]} | values)
-    if verdict.invalid:
-        pieces.tell_devices(db)
+def note_changed(db: sa.Connection, names: Iterable[bytes]) -> None:
+    """Have the helper get a new copy of each of these batches."""
+    if rows := [{"batch": name} for name in names]:
+        db.execute(sa.insert(schema.changed_batches), rows)
 
 
 def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[Group]:
@@ -102,9 +104,14 @@ def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[Group]:
     return [group for chunk in chunks for group in groups.fetch(db, _GROUPS, batches=chunk)]
 
 
-def follow_pieces(db: sa.Connection, names: Iterable[bytes], room: Room | None = None) -> None:
+def follow_pieces(db: sa.Connection, names: Collection[bytes], room: Room | None = None) -> None:
     """After a change to some of these batches' pieces. Without `room`, no class is founded."""
-    old = [group for group in groups_named(db, names) if group.state != groups.State.REMOVED]
+    note_changed(db, names)
+    _follow(db, names, room)
+
+
+def _follow(db: sa.Connection, names: Iterable[bytes], room: Room | None) -> None:
+    old = groups_named(db, names)
     both = zip(old, _following(db, old, room), strict=True)
     edits.apply(db, [Edit(group, new) for group, (new, _) in both if new != group])
 
@@ -116,7 +123,7 @@ def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[
     """
     by_batch = pieces.by_batch(db, [group.id for group in some])
     known = classes.look_up(db, {p.name for own in by_batch.values() for p in own if p.name})
-    found = []
+    found, has_changed = [], False
     for group in some:
         members = by_batch[group.id]
         is_whole = bool(members) and len(members) == members[0].batch_pieces
@@ -132,8 +139,10 @@ def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[
             state = State.FULL if has_one_name else State.WITHDRAWN
         if stale := [piece.seq for piece in members if piece.state != state]:
             pieces.update(db, stale, state=state)
-            pieces.tell_devices(db)
+            has_changed = True
         found.append((_changed(group, class_id, is_dropped), is_whole))
+    if has_changed:
+        marks.tell_devices(db)
     return found
 
 
@@ -149,4 +158,4 @@ def find_room(db: sa.Connection, room: Room) -> None:
     """Try again to found the classes of batches for which there was no room."""
     query = sa.select(schema.pieces.c.batch).where(schema.pieces.c.state == State.FULL)
     if names := set(db.scalars(query)):
-        follow_pieces(db, names, room)
+        _follow(db, names, room)

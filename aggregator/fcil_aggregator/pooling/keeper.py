@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fcil_aggregator.pooling import batches, pieces
+from fcil_aggregator.pooling import batches, marks, pieces
 from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
 from fcil_aggregator.store import intake, ledger, schema
 from fcil_aggregator.store.batching import rows_with
@@ -22,14 +23,14 @@ _pieces, _ledger = schema.pieces.c, schema.ledger.c
 _ADD = sa.insert(schema.pieces)
 _ITS_BATCH = _ledger.family == BATCHES, _ledger.id == _pieces.batch
 _OF_FAMILY = _pieces.family == sa.bindparam("family")
-_NOT_POOLED = sa.select(_pieces.id, _pieces.state, _pieces.dropped).where(
-    _OF_FAMILY, _pieces.state.in_([state for state in State if state is not State.POOLED])
+_TOLD = (
+    sa.select(_pieces.id, _pieces.state, _pieces.dropped, _ledger.seq, _ledger.views)
+    .outerjoin_from(schema.pieces, schema.ledger, sa.and_(*_ITS_BATCH))
+    .where(_OF_FAMILY)
 )
+_NOT_POOLED = _pieces.state.in_([state for state in State if state is not State.POOLED])
 _SET_ASIDE = sa.select(_ledger.id, _ledger.state, _ledger.looks_like).where(
     IS_LEFT_OUT, _ledger.state.in_(SET_ASIDE), _ledger.family == BATCHES
-)
-_POOLED = sa.select(_pieces.id, _ledger.seq, _ledger.views).where(
-    _OF_FAMILY, _pieces.id.in_(sa.bindparam("ids", expanding=True)), *_ITS_BATCH
 )
 
 
@@ -83,12 +84,12 @@ class PieceKeeper:
         db, found = self._db, pieces.matching(self._db, _pieces.seq.in_(due))
         for piece in found:
             change = due[piece.seq]
-            values = _named(change.name) | _sealed_again(piece, change)
+            values = {"kind": None} | _named(change.name) | _sealed_again(piece, change)
             pieces.update(db, [piece.seq], revision=change.revision, **values)
         unmasked = {piece.batch for piece in found if piece.batch and piece.state in IN_LEDGER}
         batches.follow_pieces(db, unmasked, room)
         if found:
-            pieces.tell_devices(db)
+            marks.tell_devices(db)
         return Written()
 
 
@@ -117,22 +118,33 @@ def _sealed_again(piece: Piece, change: Change) -> dict[str, object]:
     old, new = read_label(piece.label), read_label(change.seal.label)
     if (old.layout, old.views) != (new.layout, new.views):
         return {"state": State.REFUSED}
-    return {"label": change.seal.label, "box": change.seal.box, "state": State.NEW}
+    return {"label": change.seal.label, "box": change.seal.box, **pieces.UNINSPECTED}
 
 
 def standing(db: sa.Connection, family: str, review: Review) -> Standing:
-    """Why each of a family's pieces is in no head, and the batches of those that it asks about."""
-    own = {"family": family}
+    """Why each of a family's pieces is in no head, and the batches of those that it asks about.
+
+    A device that gives a mark is told both, of the pieces that have changed since.
+    """
+    mark, since = marks.newest(db), marks.number_of(db, review.since)
+    wanted = [_pieces.mark > since, _pieces.mark == 0] if review.since else [_NOT_POOLED]
+    wanted += [_pieces.id.in_(review.pieces)] if review.pieces else []
+    found = (db.execute(_TOLD.where(condition), {"family": family}) for condition in wanted)
     ids: ledger.LeftOutIds = defaultdict(list)
-    for piece_id, state, is_dropped in db.execute(_NOT_POOLED, own):
+    asked, pooled = set(review.pieces), []
+    for piece_id, state, is_dropped, batch, views in {r.id: r for r in chain(*found)}.values():
         if is_dropped and state != State.REMOVED:
             ids["dropped", 0].append(piece_id)
-        elif state != State.NEW:
+        elif state not in (State.NEW, State.POOLED):
             ids[state, 0].append(piece_id)
+        elif since and state == State.NEW:
+            ids["", 0].append(piece_id)
+        if batch and (review.since or piece_id in asked):
+            pooled.append(Pooled(piece_id, batch, views))
     set_aside = {batch: (state, looks_like) for batch, state, looks_like in db.execute(_SET_ASIDE)}
     for batch, members in pieces.by_batch(db, list(set_aside)).items():
         for piece in members:
             if piece.family == family and piece.state == State.POOLED:
                 ids[set_aside[batch]].append(piece.id)
-    pooled = db.execute(_POOLED, own | {"ids": list(review.pieces)}) if review.pieces else ()
-    return replace(ledger.standing_of(db, ids), pooled=tuple(Pooled(*row) for row in pooled))
+    told = ledger.standing_of(db, ids)
+    return replace(told, pooled=tuple(pooled), mark=mark, is_partial=bool(since))

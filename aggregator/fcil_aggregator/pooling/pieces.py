@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from fcil_aggregator.store import fleet
 from fcil_aggregator.store.schema import devices, pieces
 from fcil_proto.masking.pieces import Layout, Words
 from fcil_proto.messages import Seal
@@ -39,7 +38,9 @@ class State(enum.StrEnum):
 WAITING = State.NEW, State.UNFILLED, State.HELPER
 IN_LEDGER = State.POOLED, State.WITHDRAWN, State.FULL
 """Its batch is a group in the ledger."""
-EMPTIED = {"masked": b"", "label": b"", "box": b""}
+EMPTIED = {"masked": b"", "label": b"", "box": b"", "kind": None}
+UNINSPECTED = {"state": State.NEW, "kind": None}
+"""For a waiting piece that the helper is to inspect again."""
 
 
 class Piece(NamedTuple):
@@ -64,22 +65,24 @@ class Piece(NamedTuple):
     batch_pieces: int
     label: bytes
     box: bytes
+    kind: bytes | None
+    """Once the helper has inspected it, and while it may be batched: what it may be added to."""
 
     @property
     def seal(self) -> Seal:
         return Seal(self.label, self.box)
 
 
-_SELECT = sa.select(*pieces.c[Piece._fields])
+SELECT = sa.select(*pieces.c[Piece._fields])
 IS_WAITING = pieces.c.state.in_(WAITING), pieces.c.name.is_not(None), ~pieces.c.dropped
 OF_SEQS = pieces.c.seq.in_(sa.bindparam("seqs", expanding=True))
 _UPDATE = sa.update(pieces).where(OF_SEQS)
 _WORDS = sa.select(pieces.c.seq, pieces.c.masked).where(OF_SEQS)
-_OF_BATCHES = _SELECT.where(pieces.c.batch.in_(sa.bindparam("batches", expanding=True)))
+_OF_BATCHES = SELECT.where(pieces.c.batch.in_(sa.bindparam("batches", expanding=True)))
 
 
 def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Piece]:
-    return list(map(Piece._make, db.execute(_SELECT.where(*conditions).order_by(pieces.c.seq))))
+    return list(map(Piece._make, db.execute(SELECT.where(*conditions).order_by(pieces.c.seq))))
 
 
 def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[Piece]]:
@@ -92,12 +95,11 @@ def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, li
     return found
 
 
-def waiting(db: sa.Connection, before: int) -> list[Piece]:
-    """Those of the tasks before `before`, in an order that does not depend on who came first."""
-    query = _SELECT.join(devices, devices.c.id == pieces.c.device, isouter=True)
-    query = query.where(*IS_WAITING, pieces.c.task < before)
-    ordered = query.order_by(devices.c.name, pieces.c.device, pieces.c.seq)
-    return list(map(Piece._make, db.execute(ordered)))
+def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
+    """The names that these devices gave, which may be empty."""
+    query = sa.select(devices.c.id, devices.c.name)
+    found = (db.execute(query.where(devices.c.id.in_(some))) for some in chunks(sorted(ids)))
+    return {device: name for rows in found for device, name in rows}
 
 
 def masked_sums(
@@ -118,27 +120,6 @@ def masked_sums(
 def update(db: sa.Connection, seqs: list[int], **values: object) -> None:
     for chunk in chunks(seqs):
         db.execute(_UPDATE, {"seqs": chunk} | values)
-
-
-def set_waiting(db: sa.Connection, before: int, state: State) -> None:
-    """Say why the pieces of the tasks before `before` are still in no batch."""
-    others = pieces.c.state.in_([other for other in WAITING if other is not state])
-    if db.execute(
-        sa.update(pieces).where(others, pieces.c.task < before), {"state": state}
-    ).rowcount:
-        tell_devices(db)
-
-
-def awaits_helper(db: sa.Connection) -> bool:
-    return (
-        db.scalar(sa.select(pieces.c.seq).where(pieces.c.state == State.HELPER).limit(1))
-        is not None
-    )
-
-
-def tell_devices(db: sa.Connection) -> None:
-    """Have each ask where its pieces stand."""
-    fleet.update(db, edition=fleet.new_stamp())
 
 
 def chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:

@@ -10,7 +10,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.settings import Settings
-from fcil_aggregator.store import fleet
+from fcil_aggregator.store import access, fleet
 from fcil_learning.masking.whitening import MOST_IMAGES, PublicImages, digest_of
 from fcil_learning.methods.registry import MASKED_METHOD, method_named
 from fcil_proto import limits
@@ -28,6 +28,7 @@ class MaskedFleet(NamedTuple):
     code: PairingCode
     epsilon: float | None
     public: PublicImages | None
+    id: bytes
 
 
 def read(db: sa.Connection) -> MaskedFleet | None:
@@ -36,7 +37,8 @@ def read(db: sa.Connection) -> MaskedFleet | None:
     if not row.is_masked:
         return None
     public = None if row.epsilon is None else PublicImages.load(fleet.secret(db, _PUBLIC))
-    return MaskedFleet(PairingCode.parse(fleet.secret(db, _CODE).decode()), row.epsilon, public)
+    code = PairingCode.parse(fleet.secret(db, _CODE).decode())
+    return MaskedFleet(code, row.epsilon, public, access.fleet_id(fleet.secret(db, "vouchers")))
 
 
 def create(db: sa.Connection, settings: Settings) -> None:

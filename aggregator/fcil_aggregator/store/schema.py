@@ -252,8 +252,8 @@ means = sa.Table(
     _partial_index("means_paired", "NOT is_first", "space"),
 )
 
-# In a masked fleet, what devices send. `pooling.pieces.Piece` describes the columns. The last
-# three are emptied once the piece's batch is unmasked.
+# In a masked fleet, what devices send. `pooling.pieces.Piece` describes the columns. Its seal
+# and its masked words are emptied once the piece's batch is unmasked.
 pieces = sa.Table(
     "pieces",
     metadata,
@@ -274,10 +274,46 @@ pieces = sa.Table(
     _column("label", sa.LargeBinary),
     _column("box", sa.LargeBinary),
     _column("masked", sa.LargeBinary),
+    sa.Column("kind", sa.LargeBinary),
+    _column("floor", sa.Integer, 0),
+    # The row of `piece_marks` that followed its last change, or 0 until there is one.
+    _column("mark", sa.BigInteger, 0, onupdate=0),
+    _partial_index("pieces_by_kind", "kind IS NOT NULL", "kind", "device", "floor", "seq"),
+    sa.Index("pieces_by_mark", "family", "mark"),
+    _partial_index("pieces_unmarked", "mark = 0", "mark"),
     sa.Index("pieces_by_id", "family", "id"),
     sa.Index("pieces_by_state", "state", "family"),
     sa.Index("pieces_by_batch", "batch"),
     sqlite_autoincrement=True,
+)
+
+# Moments at which pieces have changed. A device asks for what has changed since one of them.
+piece_marks = sa.Table(
+    "piece_marks",
+    metadata,
+    _long_serial("seq"),
+    _column("nonce", sa.LargeBinary),
+    sqlite_autoincrement=True,
+)
+
+# Batches that have changed since the helper was given a copy of them.
+changed_batches = sa.Table(
+    "changed_batches",
+    metadata,
+    _long_serial("seq"),
+    _column("batch", sa.LargeBinary),
+    sqlite_autoincrement=True,
+)
+
+# At most one row. `pooling.contact.Contact` describes the columns.
+helper_contact = sa.Table(
+    "helper_contact",
+    metadata,
+    _column("state", sa.Text),
+    _column("detail", sa.Text),
+    _column("views", sa.Integer),
+    _column("devices", sa.Integer),
+    _column("last_copy", sa.BigInteger),
 )
 
 # The sums of views * mean over the kept groups up to `fleet.summed`, in fixed point.

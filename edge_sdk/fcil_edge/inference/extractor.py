@@ -47,7 +47,8 @@ class Extractor:
     `source` is the file's path or content. A call keeps up to `threads` threads busy; with the
     default of one, all the work happens on the calling thread. `provider` is "cpu" or "cuda" for
     onnxruntime, or "openvino". `frugal` gives up a few percent of a CPU's speed for smaller
-    batches, which take less memory.
+    batches, which take less memory. With `singly`, the network sees one image at a time, so that
+    no file can mix one image into the features of another.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Extractor:
         provider: Provider = "cpu",
         *,
         frugal: bool = False,
+        singly: bool = False,
     ) -> None:
         if not isinstance(threads, int) or threads < 1:
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}.")
@@ -77,7 +79,7 @@ class Extractor:
         cpu_pixels = _FRUGAL_BATCH_PIXELS if frugal is True else _CPU_BATCH_PIXELS
         pixels = _CUDA_BATCH_PIXELS if provider == "cuda" else cpu_pixels
         fitting = max(1, pixels // self.info.size**2)
-        self._batch_size = fitting if self.info.batchable else 1
+        self._batch_size = fitting if self.info.batchable and not singly else 1
         self._session = (
             OpenVinoSession(model) if provider == "openvino" else Session(model, provider)
         )

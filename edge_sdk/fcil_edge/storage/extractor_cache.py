@@ -106,7 +106,8 @@ class ExtractorCache:
         with self._lock:
             if space not in self._loaded:
                 content = read_extractor(self._store, space)
-                self._loaded[space] = Extractor(content, self._threads, self._provider, frugal=True)
+                # The file may be the aggregator's, which is not trusted to keep images apart.
+                self._loaded[space] = Extractor(content, self._threads, self._provider, singly=True)
             return self._loaded[space]
 
     def find(self, space: str | None) -> Extractor | None:

@@ -78,6 +78,15 @@ def subjects_in(db: sqlite3.Connection, parts: Iterable[int]) -> list[tuple[int,
     return rows_among(db, query, parts)
 
 
+def is_subject_shared(db: sqlite3.Connection, subject: str) -> bool:
+    """Whether an image of it, in any class, has been in a group."""
+    query = (
+        "SELECT 1 FROM images CROSS JOIN parts ON parts.id = part "
+        "WHERE subject = ? AND (is_spent OR +group_number NOTNULL) LIMIT 1"
+    )
+    return bool(scalar(db, query, subject))
+
+
 def place_of_subject(db: sqlite3.Connection, key: str, subject: str) -> tuple[int | None, ...]:
     """Its scene in the class, and one of its views. Both are None if it has none."""
     query = (

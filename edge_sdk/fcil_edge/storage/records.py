@@ -88,10 +88,13 @@ class Pins(Record, frozen=True):
 
 
 class StoredHelper(Record, frozen=True):
-    """The fields of a helper code."""
+    """The fields of a helper code. Its `epsilon` and `spaces` go once a plan has met them."""
 
     key: bytes
     secret: bytes
+    fleet: bytes = b""
+    epsilon: float | None = None
+    spaces: tuple[str, ...] = ()
 
 
 class Identity(Record, frozen=True):
@@ -110,7 +113,7 @@ class Identity(Record, frozen=True):
     code_hash: bytes = b""
     authority: bytes = b""
     pins: Pins | None = None
-    """From the join code or, if that had none, from the first plan."""
+    """From the join code or, if that had none, from the first plan. Its ε follows the plans."""
     epsilon: float | None = None
     """The owner's own limit, which takes the place of that in `pins`."""
     helper: StoredHelper | None = None
@@ -124,6 +127,12 @@ class Identity(Record, frozen=True):
     def next_code(self) -> StoredCode | None:
         """The code for the next link, or None if the device has no fleet."""
         return self.offered or self.code
+
+    @property
+    def strictest_epsilon(self) -> float | None:
+        """The lowest of the owner's limit, the codes' and the fleet's."""
+        others = (item.epsilon for item in (self.pins, self.helper) if item)
+        return min(filter(None, (self.epsilon, *others)), default=None)
 
 
 class StoredFile(Record, frozen=True):
@@ -157,6 +166,7 @@ class FleetRecord(Record, frozen=True):
     """The SHA-256 of each space's file in the folder."""
     receipt: bytes = b""
     edition: int = 0
+    standing_mark: bytes = b""
     aliases: dict[str, str] = {}
     """The name now, by the `name_key` of each earlier name."""
     held_back: str = ""

@@ -56,7 +56,7 @@ CREATE TABLE verdicts (
     group_number INTEGER PRIMARY KEY, reason TEXT NOT NULL DEFAULT '',
     detail TEXT NOT NULL DEFAULT '', last_part INTEGER, batch INTEGER, batch_views INTEGER);
 CREATE INDEX verdicts_by_reason ON verdicts (reason);
-CREATE INDEX verdicts_by_batch ON verdicts (batch)
+CREATE INDEX verdicts_by_batch ON verdicts (batch, reason)
 """
 _UNCHANGED_SINCE_FORMAT_2 = """
 CREATE TABLE records (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, data BLOB NOT NULL);

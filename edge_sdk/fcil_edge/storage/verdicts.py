@@ -13,6 +13,8 @@ NO_ROOM = "no_room"
 REMOVED = "removed"
 TAKEN_OUT = REMOVED, "dropped"
 """The reasons that are the operator's decision."""
+SET_ASIDE = "disputed", "harmful"
+"""Those that every standing lists in full."""
 
 
 class Verdict(NamedTuple):
@@ -24,6 +26,14 @@ def left_out(db: sqlite3.Connection) -> dict[int, Verdict]:
     """By group."""
     query = "SELECT group_number, reason, detail FROM verdicts WHERE reason > ''"
     return {number: Verdict(*verdict) for number, *verdict in db.execute(query)}
+
+
+def of_groups_or_set_aside(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, Verdict]:
+    """Those that a partial standing speaks for, if it names these groups."""
+    query = "SELECT group_number, reason, detail FROM verdicts WHERE "
+    rows = rows_among(db, query + "+reason > '' AND group_number IN ({})", numbers)
+    rows += db.execute(query + "reason IN (?, ?)", SET_ASIDE)
+    return {number: Verdict(*verdict) for number, *verdict in rows}
 
 
 def reason_of(db: sqlite3.Connection, number: int) -> str:
@@ -85,14 +95,28 @@ def await_batch(db: sqlite3.Connection, numbers: Iterable[int]) -> None:
     db.executemany("REPLACE INTO verdicts (group_number) VALUES (?)", ((n,) for n in numbers))
 
 
-def without_batch(db: sqlite3.Connection, most: int) -> list[bytes]:
-    """The ids of the newest pieces that the fleet has, and that are in no batch that is known."""
+def without_batch(db: sqlite3.Connection, most: int, *, only_untold: bool) -> list[bytes]:
+    """The ids of the newest pieces that the fleet has, and that are in no batch that is known.
+
+    With `only_untold`, those that have a verdict are left out.
+    """
+    reason = "= ''" if only_untold else "NOT IN ('impossible', 'removed')"
     query = (
         "SELECT id FROM verdicts CROSS JOIN groups ON number = group_number WHERE batch IS NULL "
-        "AND piece IS NOT NULL AND state = ? AND told IS NOT NULL AND "
-        "reason NOT IN ('impossible', 'removed') ORDER BY group_number DESC LIMIT ?"
+        f"AND piece IS NOT NULL AND state = ? AND told IS NOT NULL AND reason {reason} "
+        "ORDER BY group_number DESC LIMIT ?"
     )
     return column(db, query, GroupState.STORED, most)
+
+
+def lost_with_batches(db: sqlite3.Connection) -> list[tuple[str, int, int]]:
+    """(class, images, views) of the pieces whose batches the fleet has withdrawn or set aside."""
+    query = (
+        "SELECT wanted, sum(images), sum(views) FROM verdicts CROSS JOIN groups "
+        "ON number = group_number WHERE reason IN ('withdrawn', 'impossible') AND wanted = told "
+        "AND state IN (?, ?) GROUP BY 1"
+    )
+    return db.execute(query, (GroupState.STORED, GroupState.UNSURE)).fetchall()
 
 
 def note_batch(db: sqlite3.Connection, number: int, batch: int, views: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from fcil_edge.storage import groups, verdicts
 from fcil_edge.storage.records import Identity, Pins, StoredHelper
@@ -61,17 +61,22 @@ class Consent:
         if plan.method != pins.method and self._gives_more_in_rounds(pins.method, plan):
             self._require(plan.method, f"updates of {plan.method!r}", repr(pins.method))
             pins = replace(pins, method=plan.method)
-        limit = pins.epsilon if identity.epsilon is None else identity.epsilon
-        if plan.masking is None and (pins.is_masked or identity.helper or limit):
+        helper, limit = identity.helper, identity.epsilon
+        if limit is None:
+            limit = replace(identity, pins=pins).strictest_epsilon
+        if plan.masking is None and (pins.is_masked or helper or limit):
             self._require("floor", "group means that are not masked", "masked sums")
             return replace(identity, pins=Pins(pins.method), helper=None, epsilon=None)
         if limit is not None and epsilon is None:
             self._require("masked", "sums with no noise", f"an ε of {limit:g}")
-            return replace(identity, pins=Pins(pins.method, is_masked=True), epsilon=None)
+            identity, pins = replace(identity, epsilon=None), replace(pins, is_masked=True)
         if limit is not None and epsilon is not None and epsilon > limit:
             remedy = f"epsilon={epsilon:g}, or --epsilon {epsilon:g}"
             raise _refusal(f"an ε of {epsilon:g}", f"{limit:g}", remedy)
-        return replace(identity, pins=pins)
+        if helper:  # From here on the pins have the ε, and the helper approves each new extractor.
+            spaces = () if _has_approved_extractor(helper, plan) else helper.spaces
+            helper = replace(helper, epsilon=None, spaces=spaces)
+        return replace(identity, pins=replace(pins, epsilon=epsilon), helper=helper)
 
     def _gives_more_in_rounds(self, pinned: str, plan: Plan) -> bool:
         """Nothing is known of what another package's method reveals."""
@@ -82,6 +87,10 @@ class Consent:
     def _require(self, name: str, asked: str, agreed: str) -> None:
         if name not in self.allowed:
             raise _refusal(asked, agreed, f"allow={name!r}, or --allow {name!r}")
+
+
+def _has_approved_extractor(helper: StoredHelper, plan: Plan) -> bool:
+    return not helper.spaces or not set(helper.spaces).isdisjoint(plan.spaces)
 
 
 def _refusal(asked: str, agreed: str, remedy: str) -> RefusedError:
@@ -97,7 +106,8 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
     earlier = helper = store.identity.helper
     if code:
         parsed = DeviceCode.parse(code)
-        helper = StoredHelper(parsed.key, parsed.secret)
+        if earlier is None or (parsed.key, parsed.secret) != (earlier.key, earlier.secret):
+            helper = StoredHelper(*astuple(parsed))
     if helper is None:
         return
     try:
@@ -119,9 +129,19 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
 
 def helper_problem(identity: Identity, plan: Plan) -> RefusedError | None:
     """Why the device cannot share in a masked fleet, if it cannot."""
-    if plan.masking is None or (identity.helper and identity.helper.key == plan.masking.helper):
+    helper, joined = identity.helper, identity.code
+    if plan.masking is None:
         return None
-    has = "a code of another helper than the fleet's" if identity.helper else "no helper code"
+    if helper is None:
+        has = "no helper code"
+    elif helper.key != plan.masking.helper:
+        has = "a code of another helper than the fleet's"
+    elif joined and helper.fleet not in (b"", joined.fleet):
+        has = "a helper code for another fleet"
+    elif not _has_approved_extractor(helper, plan):
+        has = "a helper code for another extractor"
+    else:
+        return None
     return RefusedError(
         "helper",
         f"This is a masked fleet, and the device has {has}, so its images stay here. Get one "

@@ -100,10 +100,10 @@ class FeatureFrames:
 
     def __init__(self, rows: Mapping[str, Floats], names: Iterator[str]) -> None:
         self._rows, self._names = rows, names
+        self.first = next(iter(rows.values()))
 
     def frames(self, is_wanted: Callable[[Item], bool], failed: list[str]) -> Iterator[Frame]:
-        first = next(iter(self._rows.values()))
-        for position, (row, name) in enumerate(zip(first, self._names)):  # noqa: B905
+        for position, (row, name) in enumerate(zip(self.first, self._names)):  # noqa: B905
             digest = hashlib.sha256(row.data).digest()[:16]
             by_space = {space: rows[position] for space, rows in self._rows.items()}
             yield Frame(Item(position, f"Feature {position}", digest, name), by_space)

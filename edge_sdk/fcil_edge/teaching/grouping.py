@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,10 @@ class Grouping:
             group_bytes = sum(len(found[space]) for space in spaces) * bits // 8 + _GROUP_OVERHEAD
             most = min(plan.groups, limits.REQUEST_BYTES // 2 // group_bytes)
             chosen = ready.views[:most] if ready.is_open else ready.views
-            count = min(self._group_count(ready.is_open, len(chosen)), most)
+            count = self._group_count(ready.is_open, len(chosen))
+            if plan.masking and count > most:  # Larger pieces would make larger batches.
+                chosen = chosen[: len(chosen) * most // count]
+            count = min(count, most)
             total = len(made.groups) + count
             is_full = (
                 total > limits.GROUPS
@@ -89,8 +93,10 @@ class Grouping:
         return made
 
     def _group_count(self, is_open: bool, size: int) -> int:
+        if _has_noise(self.plan):
+            return 1  # If hashes chose between pieces, one image could move others across batches.
         if self.plan.masking:
-            return -(-size // self.plan.masking.piece_views)
+            return min(-(-size // self.plan.masking.piece_views), max(1, size // self._floor))
         return size if is_open else size // self._floor
 
     def _group(
@@ -123,11 +129,12 @@ class Grouping:
                 continue
             is_open = self._store.is_open_class(classes.sharing_of(db, key))
             least = 1 if is_open or self.plan.masking else self._floor
-            size = least if frugal else max(least, _VIEWS_AT_ONCE)
+            size = max(1 if is_open else self._floor, 1 if frugal else _VIEWS_AT_ONCE)
             if count.scenes >= least:
                 choice = Choice(key, spaces, self._last_part, is_open)
                 for own in self._sets_of_views(db, choice, least, size):
-                    yield _Ready(key, is_open, own)
+                    if views := _of_new_subjects(db, own) if _has_noise(self.plan) else own:
+                        yield _Ready(key, is_open, views)
             self._finished.add((spaces, key))
 
     def _sets_of_views(
@@ -153,10 +160,23 @@ def _in_turns(
         yield held.parts_of(db, choice, sources, found[:size] if len(found) == 2 * size else found)
 
 
+def _has_noise(plan: Plan) -> bool:
+    return plan.masking is not None and plan.masking.epsilon is not None
+
+
+def _of_new_subjects(db: sqlite3.Connection, views: list[ViewParts]) -> list[ViewParts]:
+    """With an ε, a subject enters one sum under whatever labels. Its other views stay here."""
+    subjects = images.subjects_in(db, (part.id for own in views for part in own))
+    spent = {part for part, subject in subjects if images.is_subject_shared(db, subject)}
+    is_new = [spent.isdisjoint(part.id for part in own) for own in views]
+    barred = [own[0] for own, new in zip(views, is_new, strict=True) if not new]
+    held.bar_repeats(db, barred, is_open=False)
+    return list(compress(views, is_new))
+
+
 def _kinds_of_group(plan: Plan) -> list[Spaces]:
     """Pairs come first. Views that are held in an earlier space group only with each other."""
     kinds: list[Spaces] = [(space,) for space in plan.spaces]
-    has_noise = plan.masking is not None and plan.masking.epsilon is not None
-    if kinds and plan.upgrade and plan.upgrade.space != plan.spaces[0] and not has_noise:
+    if kinds and plan.upgrade and plan.upgrade.space != plan.spaces[0] and not _has_noise(plan):
         kinds.insert(0, (plan.spaces[0], plan.upgrade.space))
     return kinds

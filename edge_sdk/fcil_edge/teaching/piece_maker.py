@@ -7,14 +7,19 @@ import numpy as np
 
 from fcil_edge.storage import records
 from fcil_edge.storage.records import StoredLayout
+from fcil_edge.storage.store import DeviceStore
 from fcil_learning.masking.whitening import Whitener
 from fcil_proto.arrays import Floats
-from fcil_proto.errors import ProtocolError
-from fcil_proto.masking.pieces import Words, to_words, word_bytes_for
+from fcil_proto.errors import InputError, ProtocolError
+from fcil_proto.masking.pieces import UNITS, Words, to_words, word_bytes_for
 from fcil_proto.messages import Masking, Transform, Whitening
 from fcil_proto.stored.records import StoredArray
 
 _WHITENING, _WHITENING_DIGEST = "whitening", "whitening digest"
+_LEAST_VALUE = 8 / UNITS[8]
+"""In fixed point, a smaller value of a plain vector keeps fewer than three bits."""
+_DEAD_SHARE, _TELLING_ROWS = 0.05, 5
+"""An embedding may have this share of values that are all but 0, and fewer rows any by chance."""
 
 
 class PieceMaker:
@@ -46,6 +51,25 @@ class PieceMaker:
         words = to_words(views, self.word_bytes)
         total: Words = words.sum(axis=0, dtype=words.dtype)
         return total
+
+
+def check_resolution(store: DeviceStore, rows: Floats) -> None:
+    """Raises InputError if the device's pieces could not hold these plain vectors [N, D]."""
+    identity = store.identity
+    is_masked = identity.helper or (identity.pins and identity.pins.is_masked)
+    # With an ε, the whitening first brings every column to one size.
+    if not is_masked or identity.strictest_epsilon or store.fleet.transform != "none":
+        return
+    largest = np.abs(rows).max(axis=0, initial=0)
+    lost = np.flatnonzero((largest > 0) & (largest < _LEAST_VALUE))
+    is_much = len(rows) >= _TELLING_ROWS and len(lost) > _DEAD_SHARE * len(largest)
+    if is_much or 0 < len(lost) == np.count_nonzero(largest):
+        raise InputError(
+            f"These values are too small for masked sums, which count in steps of "
+            f"{1 / UNITS[8]:.1e}: {len(lost)} columns would be lost, such as column {lost[0]}, "
+            f"whose largest is {largest[lost[0]]:.1e}. Multiply such columns by a constant that "
+            "brings them near 1, the same on every device and in `predict_features`."
+        )
 
 
 def lacks_whitening(db: sqlite3.Connection, masking: Masking | None) -> bool:

@@ -19,7 +19,9 @@ def review(store: DeviceStore, *, is_masked: bool) -> Review:
     """What to ask the fleet."""
     with store.transaction() as db:
         if is_masked:
-            return Review(pieces=tuple(verdicts.without_batch(db, limits.CHECKED_ENTRIES)))
+            mark = store.fleet.standing_mark
+            pieces = verdicts.without_batch(db, limits.CHECKED_ENTRIES, only_untold=bool(mark))
+            return Review(pieces=tuple(pieces), since=mark)
         return Review(groups=tuple(verdicts.unconfirmed(db, limits.CHECKED_ENTRIES)))
 
 
@@ -37,7 +39,8 @@ def apply_standing(store: DeviceStore, standing: Standing, asked: Review) -> Non
             _seal_under_new_names(store, db, aliases)
         # While groups are left to ask about, the next link asks again.
         edition = 0 if len(asked.groups) == limits.CHECKED_ENTRIES else standing.edition
-        store.save_fleet(replace(store.fleet, edition=edition, aliases=aliases))
+        fleet = replace(store.fleet, edition=edition, aliases=aliases, standing_mark=standing.mark)
+        store.save_fleet(fleet)
 
 
 def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
@@ -47,8 +50,12 @@ def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
         for group in item.groups
     }
     new = {number: said[group] for group, number in groups.numbers_by_id(db, said)}
-    old = verdicts.left_out(db)
-    differing = [n for n in old.keys() | new.keys() if old.get(n) != new.get(n)]
+    if standing.is_partial:
+        pooled = groups.numbers_by_id(db, (item.piece for item in standing.pooled))
+        old = verdicts.of_groups_or_set_aside(db, {*new, *(number for _, number in pooled)})
+    else:
+        old = verdicts.left_out(db)
+    differing = [n for n in {*old, *new} if old.get(n, Verdict()) != new.get(n, Verdict())]
     by_verdict: defaultdict[Verdict, list[int]] = defaultdict(list)
     for group in groups.numbered(db, differing):
         verdict = new.get(group.number, Verdict())

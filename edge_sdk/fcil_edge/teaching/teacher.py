@@ -8,7 +8,7 @@ from fcil_edge.inference.images import as_images
 from fcil_edge.storage import parts
 from fcil_edge.storage.extractor_cache import ExtractorCache
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import arguments, class_changes, vector_space
+from fcil_edge.teaching import arguments, class_changes, piece_maker, vector_space
 from fcil_edge.teaching.correcting import ChangeCall
 from fcil_edge.teaching.frames import FeatureFrames, FrameSource, ImageFrames
 from fcil_edge.teaching.learning import LearnCall, LearnOptions
@@ -98,6 +98,8 @@ class Teacher:
             arguments.flag("private", private),
             None if addition is None else arguments.addition(addition),
         )
+        if isinstance(source, FeatureFrames) and not options.private:
+            piece_maker.check_resolution(self._store, source.first)
         if options.addition:
             with self._store.transaction() as db:
                 class_changes.check_continuable(db, options.addition)

@@ -78,7 +78,12 @@ def is_masked(privacy: str | None, epsilon: float | None) -> bool:
 
 
 class InProcessHelper:
-    """It comes back on its port. `store` gives out codes."""
+    """It comes back on its port. `store` gives out codes.
+
+    It approves a change of the fleet's terms by itself, unless it starts with `approves_all` off.
+    """
+
+    approves_all = True
 
     def __init__(self, state: Path, rules: BatchRules | None = None) -> None:
         self.state, self._rules, self._address = state, rules or BatchRules(), "127.0.0.1:0"
@@ -92,7 +97,7 @@ class InProcessHelper:
         self.store = HelperStore(state)
 
     def start(self) -> None:
-        server = helping(self.state, self._address, self._rules)
+        server = helping(self.state, self._address, self._rules, approves_all=self.approves_all)
         self._address = self._loop.run(self._stack.enter_async_context(server))
 
     def stop(self) -> None:

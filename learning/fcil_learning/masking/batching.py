@@ -1,7 +1,7 @@
 """Choosing which masked pieces to sum together."""
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +12,11 @@ BATCH_VIEWS, BATCH_DEVICES = 10, 3
 """The least that a batch has, unless the helper's operator says otherwise."""
 PIECE_VIEWS = 4
 """Three such pieces make a batch. Small batches tell the most about the covariance."""
+GROWTH = 4
+"""With no noise, a batch takes spare pieces up to this many times the least views that it needs.
+
+Taking one piece back withdraws its batch whole, so this bounds what that costs the others.
+"""
 
 
 class Waiting(NamedTuple):
@@ -26,6 +31,7 @@ class _Batch:
     positions: list[int] = field(default_factory=list)
     owners: set[Hashable] = field(default_factory=set)
     views: int = 0
+    floor: int = 0
 
     def has_room_for(self, piece: Waiting) -> bool:
         is_short = len(self.positions) < limits.BATCH_PIECES
@@ -35,10 +41,16 @@ class _Batch:
         self.positions.append(position)
         self.owners.add(piece.owner)
         self.views += piece.views
-        self.least_views = max(self.least_views, piece.floor)
+        self.floor = max(self.floor, piece.floor)
+
+    def drop_largest(self, pieces: Sequence[Waiting]) -> None:
+        kept = sorted(self.positions, key=lambda position: pieces[position].views)[:-1]
+        self.positions, self.owners, self.views, self.floor = [], set(), 0, 0
+        for position in kept:
+            self.add(position, pieces[position])
 
     def is_enough(self, devices: int) -> bool:
-        return self.views >= self.least_views and len(self.owners) >= devices
+        return self.views >= max(self.least_views, self.floor) and len(self.owners) >= devices
 
 
 def plan_batches(
@@ -55,17 +67,20 @@ def plan_batches(
     while owners:
         batch = _Batch(views)
         for position in owners.in_turn():
-            if not batch.has_room_for(pieces[position]):
+            has_room = batch.has_room_for(pieces[position])
+            if not has_room and batch.is_enough(devices):
                 left_over.append(position)
                 break
             batch.add(position, pieces[position])
+            if not has_room:  # A piece that leaves no room for others must not hold them up.
+                batch.drop_largest(pieces)
             if batch.is_enough(devices) and not large:
                 break
         if batch.is_enough(devices):
             batches.append(batch)
         else:
             left_over += batch.positions
-    _share_out(left_over, pieces, batches)
+    _share_out(left_over, pieces, batches, limits.GROUP_VIEWS if large else GROWTH)
     return [sorted(batch.positions) for batch in batches]
 
 
@@ -109,15 +124,32 @@ def _within_reach(pieces: Sequence[Waiting]) -> list[int]:
     return order
 
 
-def _share_out(left_over: list[int], pieces: Sequence[Waiting], batches: list[_Batch]) -> None:
+def _share_out(
+    left_over: list[int], pieces: Sequence[Waiting], batches: list[_Batch], growth: int
+) -> None:
     """Into batches that their owners are in already, if any, so that those can spoil no more."""
-    hosts: defaultdict[Hashable, list[_Batch]] = defaultdict(list)
+    hosts: defaultdict[Hashable, deque[_Batch]] = defaultdict(deque)
     for batch in batches:
         for owner in batch.owners:
             hosts[owner].append(batch)
-    for turn, position in enumerate(left_over if batches else ()):
+    any_host = deque(batches)
+    for position in left_over:
         piece = pieces[position]
-        own = hosts.get(piece.owner, batches)
-        batch = own[turn % len(own)]
-        if batch.views + piece.views >= piece.floor and batch.has_room_for(piece):
-            batch.add(position, piece)
+        for own in hosts[piece.owner], any_host:
+            if batch_with_room := _next_with_room(own, piece, growth):
+                batch_with_room.add(position, piece)
+                break
+
+
+def _next_with_room(hosts: deque[_Batch], piece: Waiting, growth: int) -> _Batch | None:
+    """Batches take pieces in turn. One that is too full for a piece is offered no more."""
+    while hosts:
+        batch, views = hosts[0], hosts[0].views + piece.views
+        if views < piece.floor or piece.views > growth * max(batch.least_views, piece.floor):
+            return None
+        most = growth * max(batch.least_views, batch.floor, piece.floor)
+        if views <= most and batch.has_room_for(piece):
+            hosts.rotate(-1)
+            return batch
+        hosts.popleft()
+    return None

@@ -3,11 +3,14 @@
 import hashlib
 
 from fcil_proto.joincode import Code
-from fcil_proto.messages import SHORT_ID_BYTES, Secret
+from fcil_proto.messages import SHORT_ID_BYTES, Epsilon, Secret, Space
 
 
 class DeviceCode(Code, frozen=True):
-    """`key` is the helper's public key. `secret` is one device's own."""
+    """`key` is the helper's public key. `secret` is one device's own.
+
+    The other fields are the terms that the helper had approved when it made the code, if any.
+    """
 
     prefix = "fcilh1-"
     noun = "helper code"
@@ -15,6 +18,9 @@ class DeviceCode(Code, frozen=True):
 
     key: Secret
     secret: Secret
+    fleet: bytes = b""
+    epsilon: Epsilon | None = None
+    spaces: tuple[Space, ...] = ()
 
 
 class PairingCode(Code, frozen=True):

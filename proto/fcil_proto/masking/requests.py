@@ -6,11 +6,13 @@ import msgspec
 from msgspec import Meta
 
 from fcil_proto import limits
-from fcil_proto.messages import Count, Epsilon, GroupViews, Seal, Secret
+from fcil_proto.messages import SHORT_ID_BYTES, Count, Epsilon, GroupViews, Seal, Secret, Space, Tag
 from fcil_proto.sockets import link
 
 REQUEST_PIECES = limits.BATCH_PIECES
 REQUEST_BATCHES = 128
+COPY_BYTES = 8 * 1024 * 1024
+"""No batch's copy is longer. A message takes no more copies once it has this much of them."""
 WEBSOCKET_OPTIONS: dict[str, Any] = link.WEBSOCKET_OPTIONS | {
     "subprotocols": ["fcil-helper.1"],
     "max_size": 32 * 1024 * 1024,
@@ -27,15 +29,33 @@ class _Record(msgspec.Struct, frozen=True, tag=str.lower):
 
 
 class AskRules(_Record, frozen=True):
+    """It states the fleet's terms: its ε, its id, and the spaces of its extractors."""
+
     epsilon: Epsilon | None
+    fleet: Annotated[bytes, Meta(max_length=SHORT_ID_BYTES)] = b""
+    spaces: Annotated[tuple[Space, ...], Meta(max_length=1024)] = ()
+
+
+class Unapproved(_Record, frozen=True):
+    """The helper serves other terms, until its operator approves these."""
 
 
 class Rules(_Record, frozen=True):
-    """The least views and devices in a batch. `noise` is its deviation, in lengths of a view."""
+    """The least views and devices in a batch. `noise` is its deviation, in lengths of a view.
+
+    `last_copy` is the number of the newest `BatchCopy` that the helper has.
+    """
 
     views: GroupViews
     devices: GroupViews
     noise: Annotated[float, Meta(ge=0, le=limits.MAGNITUDE)]
+    last_copy: Tag = 0
+
+
+class Inspect(_Record, frozen=True):
+    """Asks which of these pieces can be in no new batch. It is answered by `Verdicts` of one."""
+
+    seals: Annotated[tuple[Seal, ...], Meta(max_length=REQUEST_PIECES)]
 
 
 class Unmask(_Record, frozen=True):
@@ -76,3 +96,33 @@ class Verdicts(_Record, frozen=True):
     """One for each batch, in order."""
 
     batches: tuple[Verdict, ...]
+
+
+class BatchCopy(msgspec.Struct, array_like=True, frozen=True):
+    """What a restored aggregator needs of a batch, encrypted. Empty `content` deletes it."""
+
+    batch: Secret
+    content: Annotated[bytes, Meta(max_length=COPY_BYTES)]
+
+
+class Keep(_Record, frozen=True):
+    """Each copy replaces the last of its batch, and gets the next number."""
+
+    copies: Annotated[tuple[BatchCopy, ...], Meta(max_length=REQUEST_BATCHES)]
+
+
+class Recall(_Record, frozen=True):
+    """Asks for the next few copies whose numbers are above `after`."""
+
+    after: Tag
+
+
+class Copies(_Record, frozen=True):
+    """The answer to `Keep` and `Recall`. `last` is the number of the last one kept or sent."""
+
+    last: Tag
+    copies: tuple[BatchCopy, ...] = ()
+
+
+HelperRequest: TypeAlias = AskRules | Inspect | Unmask | Keep | Recall
+HelperAnswer: TypeAlias = Rules | Unapproved | Verdicts | Copies | Declined

@@ -1,3 +1,4 @@
+import hashlib
 import secrets
 from contextlib import closing
 
@@ -135,3 +136,26 @@ def test_a_helper_that_has_lost_its_key_does_not_make_another(tmp_path):
     (tmp_path / "server.pem").touch()
     with pytest.raises(StateError, match="lost the helper's key"):
         HelperStore(tmp_path, create=True)
+
+
+def test_the_folder_does_not_hold_the_noise(store, codes, tmp_path):
+    pytest.importorskip("opendp")
+    seeds = [bytes([n]) * 32 for n in range(3)]
+    answer = ask(store, *(sealed(codes[n], seeds[n], layout=NOISY) for n in range(3)))
+    noise = sum(mask_of(seed, NOISY) for seed in seeds) - NOISY.read(answer.words)
+    stored = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert noise.tobytes() not in stored
+    assert not any(hashlib.sha256(seed).digest() in stored for seed in seeds)
+
+
+@pytest.mark.parametrize(
+    "other", [NOISY, replace(LAYOUT, space="other"), replace(LAYOUT, paired_space="other")]
+)
+def test_pieces_of_other_terms_wait_for_the_operator(store, codes, other):
+    assert isinstance(ask(store, *map(sealed, codes[:3])), Masks)
+    seals = [sealed(code, layout=other) for code in codes[:3]]
+    assert "not approved" in ask(store, *seals).reason
+    with pytest.raises(InputError, match="No terms"):
+        store.approve(store.terms()[0].id)
+    store.approve(store.terms()[1].id)
+    assert isinstance(ask(store, *seals), Masks)

@@ -33,10 +33,8 @@ def agreed(pins, offered, allow=(), epsilon=None, rounds=True):
     ("pins", "offered"),
     [
         (WARM, plan()),
-        (WARM, plan(epsilon=8)),
         (Pins("fedavg"), plan("fclpf-warm")),
         (MASKED, plan("fclpf", masked=True)),
-        (NOISY, plan(epsilon=1)),
     ],
 )
 def test_a_plan_that_reveals_no_more_is_taken_and_changes_no_pin(pins, offered):
@@ -60,6 +58,14 @@ def test_one_that_reveals_more_needs_the_owner_once(pins, offered, consent):
         agreed(pins, offered, allow="something else")
     identity = agreed(pins, offered, **consent)
     assert Consent().agreed(identity, offered) == identity
+
+
+@pytest.mark.parametrize("pins", [WARM, MASKED, NOISY])
+@pytest.mark.parametrize("later", [plan(), plan(masked=True), plan(epsilon=2)])
+def test_a_device_keeps_the_strictest_epsilon_that_it_has_seen(pins, later):
+    identity = agreed(pins, plan(epsilon=1))
+    with pytest.raises(RefusedError, match="If its owner agrees"):
+        Consent().agreed(identity, later)
 
 
 def test_a_device_without_pins_pins_its_first_plan():

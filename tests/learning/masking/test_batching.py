@@ -21,12 +21,22 @@ def test_every_batch_keeps_the_rules_and_no_piece_is_in_two(pieces, views, devic
         assert len({piece.owner for piece in members}) >= devices
 
 
+@given(PIECES)
+def test_with_no_noise_a_batch_has_at_most_four_times_the_views_that_it_needs(pieces):
+    for batch in plan_batches(pieces, 10, 3):
+        members = [pieces[position] for position in batch]
+        assert sum(p.views for p in members) <= 4 * max(10, *(p.floor for p in members))
+
+
 @given(PIECES, st.booleans())
-def test_nothing_waits_once_a_batch_can_be_made(pieces, large):
+def test_nothing_waits_that_a_batch_has_room_for(pieces, large):
     pieces = [piece._replace(floor=5) for piece in pieces]
     is_enough = sum(p.views for p in pieces) >= 10 and len({p.owner for p in pieces}) >= 3
     batches = plan_batches(pieces, 10, 3, large=large)
-    assert sum(map(len, batches)) == (len(pieces) if is_enough else 0)
+    assert bool(batches) == is_enough
+    if batches and sum(map(len, batches)) < len(pieces):
+        assert not large
+        assert min(sum(pieces[n].views for n in batch) for batch in batches) > 40 - 6
     assert len(batches) <= 1 or not large
 
 
@@ -38,6 +48,12 @@ def test_batches_are_as_small_as_the_rules_allow():
 def test_a_floor_out_of_reach_holds_up_nobody_else():
     pieces = [Waiting("shy", 4, 10_000), *(Waiting(n, 4, 5) for n in range(3))]
     assert plan_batches(pieces, 10, 3) == [[1, 2, 3]]
+
+
+@given(st.booleans(), st.sampled_from([5, limits.GROUP_VIEWS]))
+def test_pieces_that_fill_a_batch_alone_hold_up_nobody_else(large, floor):
+    pieces = [Waiting(n, 4, 5) for n in range(3)] + [Waiting(9, limits.GROUP_VIEWS, floor)] * 8
+    assert plan_batches(pieces, 10, 3, large=large) == [[0, 1, 2]]
 
 
 def test_no_batch_is_large_enough_to_overflow():

@@ -33,6 +33,7 @@ def upgrade() -> None:
     _move_means()
     _remake_ledger(db)
     _remake_sums(db)
+    _extend_pieces()
     op.execute("UPDATE fleet SET format = 4")
 
 
@@ -99,6 +100,31 @@ def _remake_sums(db: sa.Connection) -> None:
             spaces.append((row.paired_space, row.paired_dim))
         values = {"class_id": row.class_id, "views": row.views, "total": bytes(row.total)}
         db.execute(sa.insert(sums), values | {"spaces": json.dumps(spaces)})
+
+
+def _extend_pieces() -> None:
+    """The helper is to inspect each waiting piece, and to get a copy of each batch."""
+    op.add_column("pieces", sa.Column("kind", sa.LargeBinary))
+    for name, kind in ("floor", sa.Integer()), ("mark", sa.BigInteger()):
+        op.add_column("pieces", sa.Column(name, kind, nullable=False, server_default="0"))
+    _partial_index("pieces_by_kind", "pieces", "kind IS NOT NULL", "kind", "device", "floor", "seq")
+    op.create_index("pieces_by_mark", "pieces", ["family", "mark"])
+    _partial_index("pieces_unmarked", "pieces", "mark = 0", "mark")
+    op.execute("UPDATE pieces SET state = 'new' WHERE state = 'unfilled'")
+    for table, column in ("piece_marks", "nonce"), ("changed_batches", "batch"):
+        op.create_table(
+            table,
+            sa.Column("seq", _LONG, primary_key=True),
+            *_required(sa.LargeBinary, column),
+            sqlite_autoincrement=True,
+        )
+    op.execute("INSERT INTO changed_batches (batch) SELECT id FROM ledger WHERE family = 'batch'")
+    op.create_table(
+        "helper_contact",
+        *_required(sa.Text, "state", "detail"),
+        *_required(sa.Integer, "views", "devices"),
+        *_required(sa.BigInteger, "last_copy"),
+    )
 
 
 def _partial_index(name: str, table: str, condition: str, *columns: str) -> None:
