@@ -132,9 +132,9 @@ class ModelDevice:
                     for photo in photos:
                         photo.group = self.groups[-1]
 
-    def progress(self, label):
+    def progress(self, label, lost_views):
         """(images, shared views, held views, views needed, sharing), after a sync."""
-        shared = sum(group.views for group in self.groups if group.told == label)
+        shared = sum(group.views for group in self.groups if group.told == label) - lost_views
         held, sharing = count_views(self.held(label)), self.sharing(label)
         least = 1 if self.is_open(label) or self.is_masked else FLOOR
         needed = 0 if shared or sharing == "private" else least - held

@@ -80,7 +80,7 @@ def test_a_task_costs_no_more_for_the_pieces_that_wait(fcil_fleet, monkeypatch):
         teach(fcil_fleet, "owl", [0], count=1)
         teach(fcil_fleet, "cat", [0], count=1)
         after = fcil_fleet[0].traffic.total
-        return sum(after) - sum(before), len(read)
+        return after.up + after.down - before.up - before.down, len(read)
 
     read, make = [], pieces.Piece._make
     monkeypatch.setattr(pieces.Piece, "_make", lambda row: read.append(row) or make(row))

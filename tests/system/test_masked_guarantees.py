@@ -23,7 +23,7 @@ from support import eventually
 
 
 def sent_pieces(fleet, device):
-    """The label and the sum of each of a device's waiting pieces, as both servers could see them."""
+    """The label and the sum of each of a device's waiting pieces, as both servers can see."""
     pieces, devices = schema.pieces.c, schema.devices.c
     query = sa.select(pieces.label, pieces.box, pieces.masked).order_by(pieces.seq)
     query = query.where(pieces.device == devices.id, devices.name == f"device-{device}")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from device_support import images, losing_what_follows, places
+from device_support import images, losing_what_follows, places, stored
 from fcil_aggregator.store import classes
 from fcil_fleet.testing.fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
@@ -247,14 +247,27 @@ class Run:
         assert found <= expected if self.fleet.helper else found == expected
         for app in self.apps:
             model, device = app.model, app.device
-            assert places(device) == model.places(), app.number
+            lost_images, lost_views = self.lost_with_batches(app)
+            shared, held, local = model.places()
+            assert places(device) == (shared - lost_images, held, local + lost_images), app.number
             progress = {
                 label: (own.images, own.shared_views, own.held_views, own.needed, own.sharing)
                 for label, own in device.progress(own_labels=True).items()
             }
             listed = {*model.labels(), *model.chosen}
-            assert progress == {label: model.progress(label) for label in listed}, app.number
+            expected = {label: model.progress(label, lost_views[label]) for label in listed}
+            assert progress == expected, app.number
             self.check_predictions(app, found)
+
+    def lost_with_batches(self, app):
+        """The images, and each label's views, that the aggregator has in withdrawn batches."""
+        query = "SELECT id FROM pieces WHERE state = 'withdrawn' AND NOT dropped"
+        with self.fleet.operator.database.snapshot() as db:
+            lost = set(db.exec_driver_sql(query).scalars())
+        query = "SELECT id, wanted, images, views FROM groups WHERE wanted IS NOT NULL"
+        own = [row for row in stored(self.fleet.device_state(app.number), query) if row[0] in lost]
+        views = Counter(label for _, label, _, count in own for _ in range(count))
+        return sum(row[2] for row in own), views
 
     def check_predictions(self, app, in_fleet):
         known = set(app.device.classes).intersection(LABELS)
