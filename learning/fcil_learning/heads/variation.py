@@ -1,5 +1,7 @@
 """How much a view's squared distance from its prototype varies, as far as group means show it."""
 
+from statistics import NormalDist
+
 import numpy as np
 
 from fcil_learning.heads.statistics import Statistics
@@ -7,10 +9,18 @@ from fcil_proto.arrays import Floats
 
 USUAL_VARIATION = 0.3
 """For want of groups. The sets of benchmarks/real.py have 0.2 to 0.4."""
-_USUAL_DEGREES = 3
-"""That counts for this many groups."""
+_HALF_BELIEVED_GROUPS = 5
 _LEAST_VIEWS = 3
 """Two are equally far from their mean, which says nothing."""
+_USUAL_SHARE = 0.8
+"""Of groups. The rest may be of another site, or of a dishonest device, and do not count."""
+_ITS_DEVIATIONS = NormalDist().inv_cdf((1 + _USUAL_SHARE) / 2)
+
+
+def robust_deviation(offsets: list[float]) -> float:
+    """The standard deviation of values that lie so far from their middle, but for the farthest."""
+    sizes = sorted(map(abs, offsets))
+    return sizes[int(_USUAL_SHARE * (len(sizes) - 1) + 0.5)] / _ITS_DEVIATIONS
 
 
 def variation_of(known: Statistics, columns: Floats | None) -> float:
@@ -19,7 +29,7 @@ def variation_of(known: Statistics, columns: Floats | None) -> float:
     Features have unit length if `columns` is None. Otherwise each is multiplied by its column.
     """
     sample = known.sample
-    squares, degrees = _USUAL_DEGREES * USUAL_VARIATION**2, _USUAL_DEGREES
+    deviations: list[float] = []
     rows, starts, counts = np.unique(sample.rows, return_index=True, return_counts=True)
     for row, start, count in zip(rows, starts, counts, strict=True):
         means, sizes = sample.means[start : start + count], sample.sizes[start : start + count]
@@ -30,7 +40,8 @@ def variation_of(known: Statistics, columns: Floats | None) -> float:
             distances = sizes * np.square((means - prototype) * columns).sum(axis=1)
             sizes = np.ones_like(sizes)
         usual = float(distances @ sizes / sizes.sum())
-        if sizes.sum() >= _LEAST_VIEWS and usual > 0:
-            squares += float(np.square(distances / usual - 1) @ sizes)
-            degrees += count - 1
-    return float(np.sqrt(squares / degrees))
+        if count > 1 and sizes.sum() >= _LEAST_VIEWS and usual > 0:
+            own = (distances / usual - 1) * np.sqrt(sizes * count / (count - 1))
+            deviations += own.tolist()
+    belief = len(deviations) / (len(deviations) + _HALF_BELIEVED_GROUPS)
+    return belief * robust_deviation(deviations or [0]) + (1 - belief) * USUAL_VARIATION
