@@ -39,7 +39,8 @@ class _Amounts:
         self.offered = counts.by_class(db, Counted.GROUPS, _WAITING)
         self.held = counts.by_class(db, Counted.USE, Use.HELD)
         self.local = [counts.by_class(db, Counted.USE, use) for use in _LOCAL_USES]
-        self.local.append(lost := defaultdict(Count))
+        lost: defaultdict[str, Count] = defaultdict(Count)
+        self.local.append(lost)
         for key, images, views in verdicts.lost_with_batches(db):
             lost[key], before = Count(images), self.shared[key]
             self.shared[key] = Count(before.images - images, before.views - views)
