@@ -128,6 +128,8 @@ def _repair(commands: Any) -> None:
         add("--device", metavar="DEVICE", help="a name, or an id's start")
         add("--class", dest="class_name", metavar="NAME")
         add("--task", type=_task, metavar="N")
+        if name == "drop":
+            add("--set-aside", action="store_true", help="only what the aggregator has set aside")
         add("--dry-run", action="store_true", help="only say what would change")
         add("--json", action="store_true")
     add = _command(commands, "rollback", "publish an earlier head again", "repair.rollback")

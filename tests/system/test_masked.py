@@ -210,7 +210,8 @@ def test_a_sync_ends_while_the_helper_is_down_and_the_head_follows_later(fcil_fl
     fcil_fleet.stop_helper()
     teach(fcil_fleet, "cat")
     assert reasons(fcil_fleet[0]) == {("cat", "helper"): 4}
-    assert "The helper cannot be reached, so 12 views wait" in problems(fcil_fleet)
+    assert "The helper cannot be reached" in problems(fcil_fleet)
+    assert "Views that wait for it: 12." in problems(fcil_fleet)
     assert fcil_fleet.status().privacy.helper.state == "unreachable"
     fcil_fleet.restart_aggregator()
     fcil_fleet.restart_helper()

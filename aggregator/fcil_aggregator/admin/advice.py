@@ -8,8 +8,20 @@ import msgspec
 
 from fcil_aggregator.admin.portions import Portion
 from fcil_aggregator.admin.status import Status
+from fcil_aggregator.pooling.contact import HelperState
 
 _MOST_SUSPECTS = 5
+_PAIR_AGAIN = (
+    "get a code from `aggregator helper pair`, stop this aggregator, and serve with it as --helper."
+)
+_HELPER_PROBLEMS: dict[str, str] = {
+    HelperState.UNREACHABLE: (
+        f"The helper cannot be reached. Have it started, or if it has moved, {_PAIR_AGAIN}"
+    ),
+    HelperState.UNPAIRED: f"The helper refuses the pairing code. To mend that, {_PAIR_AGAIN}",
+    HelperState.UNAPPROVED: "The helper's operator has yet to approve the fleet's terms.",
+    HelperState.FAILING: "The helper answers wrongly. Its log may say why.",
+}
 
 
 class Remedy(msgspec.Struct):
@@ -110,19 +122,20 @@ class Advice:
         remedies = [Remedy(when, self.command("accept", *options))]
         if is_another_name:
             return Problem(parts, remedies)
-        if item.first_task == item.last_task:
-            when, scope = "If they are wrong", f"--task={item.first_task}"
-        else:  # With no task, `drop` also takes the device's good data of that class.
-            when, scope = "If they are wrong, to see what can be dropped", "--dry-run"
-        remedies.append(Remedy(when, self.command("drop", *options, scope)))
+        remedies.append(Remedy("If they are wrong", self.command("drop", *options, "--set-aside")))
         return Problem(parts, remedies)
 
     def _with_pieces(self, status: Status) -> Iterator[Problem]:
         privacy = status.privacy
-        if views := privacy.awaiting_helper:
-            text = f"The helper cannot be reached, so {views:,} views wait. The log says why."
-            moved = Remedy("If it has moved", self.command("serve", "--helper", "CODE"))
-            yield Problem([text], [moved])
+        if privacy.helper and (cause := _HELPER_PROBLEMS.get(privacy.helper.state)):
+            waiting = f" Views that wait for it: {privacy.awaiting_helper:,}. "
+            yield Problem([cause + waiting, privacy.helper.detail], [])
+        for name, item in privacy.waiting.items():
+            if name not in status.classes and item.lacks_views:
+                lacks = f"Views that it lacks: {item.lacks_views:,}."
+                if item.lacks_devices:
+                    lacks += f" Other devices that must teach it: {item.lacks_devices:,}."
+                yield Problem(["“", name, f"” is in no head until it fills a batch. {lacks}"], [])
         for item in privacy.trouble:
             if item.refused:
                 why = ": its helper code is revoked or wrong. Its pieces wait for a new one."

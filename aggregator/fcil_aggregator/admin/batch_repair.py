@@ -45,8 +45,11 @@ class PieceSelection:
         self.device = access.find_device(self._db, text)
         return _pieces.device == self.device
 
-    def drop(self, *, dry_run: bool) -> list[Portion]:
+    def drop(self, *, dry_run: bool, only_set_aside: bool) -> list[Portion]:
         chosen = [piece for piece in self._pieces if not piece.dropped]
+        if only_set_aside:
+            aside = {n for n, group in self._groups.items() if group.state in groups.SET_ASIDE}
+            chosen = [piece for piece in chosen if piece.batch in aside]
         going = {name: group for name, group in self._groups.items() if group.counts}
         found = _portions(self._db, chosen, self._groups, going)
         if not dry_run:

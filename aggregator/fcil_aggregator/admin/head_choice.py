@@ -44,6 +44,8 @@ def unpin(db: sa.Connection, now: float) -> bool:
     row = fleet.read(db)
     if row.is_pinned:
         held_back = HeldBack.UNTRAINED if row.learned < row.decided else HeldBack.NO
+        if any(head.tag == row.newest and head.restored_from for head in heads.rows(db)):
+            held_back = HeldBack.ROLLBACK
         fleet.update(db, head=row.newest, held_back=held_back)
         heads.follow_classes(db, now)
         if row.upgrade:  # The fleet may have been waiting to move.

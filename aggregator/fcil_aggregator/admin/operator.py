@@ -155,10 +155,11 @@ class Operator:
         class_name: str | None = None,
         task: int | None = None,
         *,
+        set_aside: bool = False,
         dry_run: bool = False,
     ) -> list[Portion]:
         """Leave the groups that match all that is given out of heads. Returns what they were."""
-        return self._change("drop", (device, class_name, task), dry_run)
+        return self._change("drop", (device, class_name, task), dry_run, set_aside)
 
     def accept(
         self,
@@ -176,16 +177,21 @@ class Operator:
         action: Literal["drop", "accept"],
         wanted: tuple[str | None, str | None, int | None],
         dry_run: bool,
+        set_aside: bool = False,
     ) -> list[Portion]:
-        if wanted == (None, None, None):
+        if wanted == (None, None, None) and not set_aside:
             raise InputError(f"Say what to {action}: give --device, --class or --task.")
         with self.database.snapshot() if dry_run else self.database.write() as db:
             kind = batch_repair.PieceSelection if fleet.read(db).is_masked else GroupSelection
             selection = kind(db, *wanted)
-            found = (selection.drop if action == "drop" else selection.accept)(dry_run=dry_run)
+            if action == "drop":
+                found = selection.drop(dry_run=dry_run, only_set_aside=set_aside)
+            else:
+                found = selection.accept(dry_run=dry_run)
             if found and not dry_run:
                 named = zip(("device", "class", "task"), wanted, strict=True)
-                given = ", ".join(f"{key} {value!r}" for key, value in named if value is not None)
+                terms = [f"{key} {value!r}" for key, value in named if value is not None]
+                given = ", ".join([*terms, "set aside"] if set_aside else terms)
                 images = sum(item.images for item in found)
                 _edited(db, action, f"{given}: {images} images", selection.device)
             return found

@@ -4,7 +4,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import access, classes, edits
-from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
 
 
@@ -26,7 +26,7 @@ class Portion(msgspec.Struct):
 
 
 def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Portion]:
-    """The largest first."""
+    """The largest first. What is set aside is counted apart from the rest."""
     key = ledger.c.device, ledger.c.class_id
     query = sa.select(
         *key,
@@ -37,7 +37,8 @@ def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Por
         sa.func.min(ledger.c.task),
         sa.func.max(ledger.c.task),
     )
-    rows = db.execute(query.where(ledger.c.class_id != NO_CLASS, *conditions).group_by(*key)).all()
+    query = query.where(ledger.c.class_id != NO_CLASS, *conditions)
+    rows = db.execute(query.group_by(*key, IS_SET_ASIDE)).all()
     names = {row.id: row.name for row in classes.rows(db).values()} if rows else {}
     devices = access.device_names(db, {row.device for row in rows})
     found = [
@@ -65,10 +66,11 @@ class GroupSelection:
         class_id = None if class_name is None else classes.find(db, class_name)
         self._selection = edits.Selection(self.device or None, class_id, task)
 
-    def drop(self, *, dry_run: bool) -> list[Portion]:
-        found = portions(self._db, *edits.DROPPABLE, *self._selection.conditions())
+    def drop(self, *, dry_run: bool, only_set_aside: bool) -> list[Portion]:
+        selection = self._selection._replace(only_set_aside=only_set_aside)
+        found = portions(self._db, *edits.DROPPABLE, *selection.conditions())
         if found and not dry_run:
-            edits.drop(self._db, self._selection)
+            edits.drop(self._db, selection)
         return found
 
     def accept(self, *, dry_run: bool) -> list[Portion]:

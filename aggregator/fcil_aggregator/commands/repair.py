@@ -10,10 +10,10 @@ from fcil_proto.commands.display import print_table
 def drop(arguments: Namespace) -> None:
     with operating(arguments, changes_head=not arguments.dry_run) as operator:
         wanted = arguments.device, arguments.class_name, arguments.task
-        found = operator.drop(*wanted, dry_run=arguments.dry_run)
+        found = operator.drop(*wanted, set_aside=arguments.set_aside, dry_run=arguments.dry_run)
     _report(arguments, found, "drop", "Dropped")
     if found and not arguments.dry_run and not arguments.json:
-        print("`aggregator accept`, with the same options, takes them in again.")
+        print("`aggregator accept`, with their device, class or task, takes them in again.")
 
 
 def accept(arguments: Namespace) -> None:

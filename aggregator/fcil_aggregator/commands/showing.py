@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import TypeVar
 
+import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.admin import status as statuses
@@ -59,8 +60,9 @@ def _print_status(found: Status, advice: Advice) -> None:
     if found.classes:
         _print_classes(found)
     if waiting := found.privacy.waiting:
-        rows = [(name, item.views, item.devices) for name, item in waiting.items()]
-        print_table(["Waiting for a batch", "Views", "Devices"], rows)
+        rows = [(name, *msgspec.structs.astuple(item)) for name, item in waiting.items()]
+        titles = ["Waiting for a batch", "Views", "Devices", "Lacks views", "Lacks devices"]
+        print_table(titles, rows)
     _print_remedies(advice.next_steps(found))
     problems = advice.problems(found)
     for problem in problems[:_MOST_PROBLEMS]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups, heads, schema, sums
-from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, Group, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, Group, State
 from fcil_aggregator.store.schema import claims, entries, ledger, means, usage
 
 _BATCH = 512
@@ -35,10 +35,12 @@ class Selection(NamedTuple):
     device: str | None = None
     class_id: int | None = None
     task: int | None = None
+    only_set_aside: bool = False
 
     def conditions(self) -> list[sa.ColumnElement[bool]]:
-        given = self._asdict().items()
-        return [ledger.c[name] == value for name, value in given if value is not None]
+        given = {"device": self.device, "class_id": self.class_id, "task": self.task}
+        found = [ledger.c[name] == value for name, value in given.items() if value is not None]
+        return [*found, IS_SET_ASIDE] if self.only_set_aside else found
 
 
 def add(db: sa.Connection, new: Sequence[Group]) -> None:

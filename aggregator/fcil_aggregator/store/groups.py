@@ -41,6 +41,7 @@ class State(enum.StrEnum):
 
 SET_ASIDE = (State.DISPUTED, State.HARMFUL)
 """The states that the aggregator gives by itself."""
+IS_SET_ASIDE = ledger.c.state.in_(SET_ASIDE)
 IS_LEFT_OUT = ledger.c.state != sa.literal_column("'kept'")
 """Spelt out, since a partial index serves only a query that repeats its condition."""
 

@@ -83,6 +83,8 @@ def test_a_rollback_is_marked_as_restored(fleet, host, page):
     expect(in_force).not_to_contain_text("task")
     run_shown(page.locator("#problems code"))
     expect(page.locator("#summary")).to_contain_text("pinned")
+    run_shown(page.locator("#problems code"))
+    expect(page.locator("#problems")).to_contain_text("The head was rolled back")
 
 
 def test_an_upgrade_shows_its_progress_and_the_quality_before(fleet, host, page, tmp_path):
@@ -159,3 +161,39 @@ def test_a_masked_fleet_shows_its_epsilon_and_what_waits(fcil_fleet, page):
     expect(page.locator("#summary")).to_contain_text("10 views waiting for a batch")
     expect(page.locator("#problems")).to_contain_text("The helper cannot be reached")
     expect(page.locator("#history")).to_be_hidden()
+
+
+@pytest.mark.fcil_fleet(3, privacy="masked")
+def test_a_masked_fleet_says_what_a_new_class_lacks(fcil_fleet, page):
+    for number in range(2):
+        fcil_fleet.teach(number, "cat")
+    page.goto(fcil_fleet.operator.page())
+    expect(page.locator("#problems")).to_contain_text("“cat” is in no head until it fills a batch")
+    expect(page.locator("#problems")).to_contain_text("Other devices that must teach it: 1.")
+    fcil_fleet.teach(2, "cat")
+    expect(page.locator("#problems")).to_be_hidden()
+
+
+@pytest.mark.fcil_fleet(4)
+def test_pasted_commands_mend_a_swap_of_two_tasks_and_keep_the_good_images(fcil_fleet, page):
+    with fcil_fleet.task():
+        for number in range(4):
+            fcil_fleet.teach(number, "cat", "dog", count=30)
+    for _ in range(2):
+        with fcil_fleet.task():
+            for label, shown in ("cat", "dog"), ("dog", "cat"):
+                fcil_fleet[0].learn(fcil_fleet.images(shown, 20), label)
+    found = fcil_fleet.operator.drop("device-0", "cat", dry_run=True)
+    assert {portion.reason: portion.images for portion in found} == {"disputed": 40, "kept": 30}
+
+    page.goto(fcil_fleet.operator.page())
+    remedies = page.locator("#problems .remedy", has_text="If they are wrong")
+    for left in 2, 1:
+        expect(remedies).to_have_count(left)
+        run_shown(remedies.first.locator("code"))
+    expect(page.locator("#problems")).to_be_hidden()
+    fcil_fleet.sync()
+    assert fcil_fleet.status().classes == {name: {"samples": 120} for name in ("cat", "dog")}
+    for name in "cat", "dog":
+        held_out = fcil_fleet[3].predict_all(fcil_fleet.images(name, 20))
+        assert {best.label for best in held_out} == {name}
