@@ -19,7 +19,7 @@ _REASONS = {
     "removed": "removed by the operator",
     "dropped": "dropped by the operator",
     "disputed": "set aside, since the rest of the fleet disagrees",
-    "harmful": "set aside, since they made the head worse",
+    "harmful": "set aside, since they do not fit what the fleet knows",
     "no_room": "held, since the fleet has no room for the class",
     "pin": "not in the head, which the operator has pinned",
     "rollback": "not in the head, which the operator has rolled back",

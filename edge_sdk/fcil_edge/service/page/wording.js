@@ -4,7 +4,7 @@ const LEFT_OUT = {
   removed: "the operator removed the class",
   dropped: "the operator dropped them",
   disputed: "other devices know them by another name",
-  harmful: "they made its predictions worse",
+  harmful: "they do not fit what it knows",
   no_room: "it has no room for another class",
   pin: "the operator has paused its learning",
   rollback: "the operator has rolled it back",
