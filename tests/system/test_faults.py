@@ -1,6 +1,7 @@
 """Nothing lost and nothing counted twice, whatever is killed or cut. `--faults 1000` for more."""
 
 import asyncio
+import itertools
 import json
 import os
 import shutil
@@ -100,7 +101,9 @@ class TroubledFleet:
 
     def __init__(self, stack, folder, extractor, url, is_masked):
         self.folder, self.url, self.apps, self.copies = folder, url, {}, []
-        self.rng = np.random.default_rng(0)
+        self.rng, self.seeds = np.random.default_rng(0), itertools.count()
+        alone = (Device(folder / f"judge-{n}", extractor=extractor) for n in range(DEVICES))
+        self.judges = list(map(stack.enter_context, alone))
         self.loop = stack.enter_context(closing(LoopThread("proxies")))
         if url:
             parts = urlsplit(url)
@@ -151,11 +154,21 @@ class TroubledFleet:
         self.apps[n].kill()
         self.apps.pop(n).communicate()
 
+    def write_distinct(self, n, name, labels):
+        """No image repeats an earlier view, since such a one would rightly never be shared."""
+        while True:
+            folder = write_classes(self.folder / f"images-{n}" / name, labels, next(self.seeds))
+            files = sorted(folder.glob("*/*.png"))
+            result = self.judges[n].learn(files, [file.parent.name for file in files])
+            if not result.similar:
+                return folder
+            self.judges[n].undo(result.addition)
+
     def step(self, number, fault):
         """A device gets 20 more images, and `fault` strikes while it shares them."""
         n = int(self.rng.integers(DEVICES))
         labels = {f"class {c}": 10 for c in self.rng.choice(CLASSES, 2, replace=False)}
-        new = write_classes(self.folder / f"images-{n}" / "new", labels, seed=number)
+        new = self.write_distinct(n, "new", labels)
         with getattr(self, fault)(n):
             new.rename(new.with_name(f"batch-{number}"))
             time.sleep(self.rng.uniform(0, 0.15))
@@ -280,13 +293,12 @@ class TroubledFleet:
                 yield
                 time.sleep(0.5)
 
-    def teach_every_class(self, seed):
+    def teach_every_class(self, name):
         with self.operator() as operator:
             operator.open_task()
             for n in range(DEVICES):
                 labels = {f"class {c}": 10 for c in range(CLASSES)}
-                folder = self.folder / f"images-{n}" / f"last-{seed}"
-                files = sorted(write_classes(folder, labels, seed=seed + n).glob("*/*.png"))
+                files = sorted(self.write_distinct(n, name, labels).glob("*/*.png"))
                 with Device(self.folder / f"device-{n}") as device:
                     device.learn(files, [file.parent.name for file in files])
                     device.share(120)
@@ -341,7 +353,7 @@ def test_faults_change_no_count_and_no_prototype(
         fillings = 0
         while not fillings or fleet.has_waiting_pieces():
             assert fillings < 10
-            fleet.teach_every_class(seed=count + DEVICES * fillings)
+            fleet.teach_every_class(f"last-{fillings}")
             fillings += 1
         found, log = fleet.totals(), fleet.server.log.read_text()
         assert log.count("Traceback") == log.count("--- Logging error ---")  # With a full disk.

@@ -1,6 +1,5 @@
 """Masked fleets, as their devices and their operators see them."""
 
-
 import numpy as np
 import pytest
 import sqlalchemy as sa
