@@ -130,11 +130,11 @@ class Advice:
         if privacy.helper and (cause := _HELPER_PROBLEMS.get(privacy.helper.state)):
             waiting = f" Views that wait for it: {privacy.awaiting_helper:,}. "
             yield Problem([cause + waiting, privacy.helper.detail], [])
-        for name, item in privacy.waiting.items():
-            if name not in status.classes and item.lacks_views:
-                lacks = f"Views that it lacks: {item.lacks_views:,}."
-                if item.lacks_devices:
-                    lacks += f" Other devices that must teach it: {item.lacks_devices:,}."
+        for name, waits in privacy.waiting.items():
+            if name not in status.classes and waits.lacks_views:
+                lacks = f"Views that it lacks: {waits.lacks_views:,}."
+                if waits.lacks_devices:
+                    lacks += f" Other devices that must teach it: {waits.lacks_devices:,}."
                 yield Problem(["“", name, f"” is in no head until it fills a batch. {lacks}"], [])
         for item in privacy.trouble:
             if item.refused:
