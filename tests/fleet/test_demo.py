@@ -17,7 +17,8 @@ def test_a_class_taught_in_one_tab_is_recognised_in_the_other(tiny_file, tmp_pat
         ):
             expect(other.locator("#verdict")).to_have_text("Nothing yet")
             expect(teacher.get_by_role("button", name="Stop camera")).to_be_visible()
-            add_class(teacher, "cat")
+            card = add_class(teacher, "cat")
+            expect(card.get_by_role("button", name="Hold to record")).to_be_focused()
             teacher.keyboard.down("Space")
             expect(teacher.locator(".card")).to_contain_text(re.compile(r"from [3-9] images"))
             teacher.keyboard.up("Space")

@@ -79,7 +79,7 @@ class Extractor:
         cpu_pixels = _FRUGAL_BATCH_PIXELS if frugal is True else _CPU_BATCH_PIXELS
         pixels = _CUDA_BATCH_PIXELS if provider == "cuda" else cpu_pixels
         fitting = max(1, pixels // self.info.size**2)
-        self._batch_size = fitting if self.info.batchable and not singly else 1
+        self._batch_size = fitting if self.info.batchable and singly is False else 1
         self._session = (
             OpenVinoSession(model) if provider == "openvino" else Session(model, provider)
         )

@@ -73,13 +73,16 @@ class Prior:
         means = self._scaled(prototypes)
 
         # A new class starts as a mix of the known ones. Later frames of a recording are like its
-        # mean, so each frame makes what is left over more believable.
+        # mean, so each frame makes what is left over more believable. So does its being too long
+        # for noise.
         mix = self._mix(means[old:])
         start = np.vstack([self._weights, mix @ self._weights[self._anchors]])
         start_means = np.vstack([self._means, mix @ self._means[self._anchors]])
         frames = np.array([total.frames for total in totals[old:]], np.float32)[:, None]
-        beliefs = frames / (frames + _HALF_BELIEVED_FRAMES)
         moves = means - start_means
+        left = np.vecdot(moves[old:], moves[old:])[:, None].clip(1e-30)
+        beyond_noise = 1 - self._spread / (frames * left)
+        beliefs = np.maximum(frames / (frames + _HALF_BELIEVED_FRAMES), beyond_noise)
         moves[old:] *= beliefs
 
         offsets, odds = self._site_offsets(lacked, known)
