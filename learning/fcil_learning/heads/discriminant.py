@@ -80,12 +80,14 @@ def covariance(known: Statistics, *, unit: bool) -> Covariance:
     """The fewer groups there are for each feature, the more the estimate is shrunk."""
     features, degrees = known.means.shape[1], known.degrees_of_freedom
     estimate = known.scatter.times(1 / max(degrees, 1))
-    # The spread of the prototypes also tells which features vary most, as one more degree would.
+    # With one group a class, only the spread of the prototypes tells which features vary most.
+    # Unit-length features have no far class to mislead it, so there it counts as one more degree.
     between = known.means.var(axis=0)
     own = estimate.diagonal().clip(0) if degrees >= 1 else between
     shares = [part / max(float(part.mean()), 1e-30) for part in (own, between)]
+    share = (degrees * shares[0] + shares[1]) / (degrees + 1) if unit else shares[0]
     evening = _FLAT_DEGREES / 2 / (degrees + _FLAT_DEGREES)
-    shape = ((degrees * shares[0] + shares[1]) / (degrees + 1) + _LEAST_SHARE) ** (1 - evening)
+    shape = (share + _LEAST_SHARE) ** (1 - evening)
     total = unit_spread(known) if unit and degrees < 1 else float(own.sum())
     total = max(total, _LEAST_SHARE * float(np.vecdot(known.means, known.means).mean()), 1e-12)
     variances = np.asarray(shape * (total / np.sum(shape)), np.float32)
