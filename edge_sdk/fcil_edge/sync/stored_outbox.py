@@ -246,8 +246,10 @@ class StoredOutbox:
             wanted.refresh(store, states)
             if states or is_amendment:
                 self._classifier.invalidate_on_commit()
-            if self.is_frugal or not self._keeps_features:
+            if not (self.is_frugal or self._keeps_features):
                 groups.delete_features(db, list(sent))
+        if self.is_frugal:  # The journal may have no room for a whole entry's features.
+            self.release_features(_ANY_TASK)
 
     def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
         if refusal.code != "cloned" or not isinstance(entry, Contribute | Pool):
