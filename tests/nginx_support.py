@@ -2,17 +2,15 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 
 import pytest
 
-from support import eventually
+from support import eventually, free_port
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 @contextlib.contextmanager

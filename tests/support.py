@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -48,6 +50,19 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def free_port():
+    """Choose a port for a server that cannot pick its own.
+
+    It is below the ports that the system hands out, so no connection takes it before the server
+    starts. Each of pytest's workers has its own range.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        port = 12_000 + 1_000 * (worker % 20) + secrets.randbelow(1_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def write_classes(root, counts, seed=0):

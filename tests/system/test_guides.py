@@ -6,7 +6,6 @@ extractor.onnx, better.onnx, photo.jpg, and photos/ and data/ with class folders
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ import pytest
 from PIL import Image
 
 from fcil_fleet.testing.tiny import tiny_extractor
-from support import SCRIPTS, write_classes
+from support import SCRIPTS, free_port, write_classes
 from support import guide_blocks as blocks
 
 
@@ -61,7 +60,7 @@ def test_teaching(fcil_fleet, monkeypatch):
 
 
 def test_serving():
-    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", free_port()))
+    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", str(free_port())))
     script, merge = blocks("serving.md", "sh"), "aggregator class merge"
     said = run("bash", "-ec", script.replace(merge, blocks("operating.md", "sh") + merge, 1))
     assert "Stopped." in said
@@ -69,16 +68,11 @@ def test_serving():
     assert Path("restored/aggregator.db").exists()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
 @pytest.mark.parametrize("noise", ["", "--epsilon 20 --public data/train"])
 def test_privacy(noise):
     for seed, site in enumerate(["porch", "gate", "yard"], 2):
         write_classes(Path("sites", site), {"cat": 4, "dog": 4}, seed)
-    script = blocks("privacy.md", "sh").replace("8767", free_port())
+    script = blocks("privacy.md", "sh").replace("8767", str(free_port()))
     said = run("bash", "-ec", script.replace("8765", f"{free_port()} {noise}"))
     assert "cat: 4 images are waiting for other devices" in said
     assert "The fleet has 2 classes and 8 images from here." in said

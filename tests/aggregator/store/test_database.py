@@ -23,7 +23,7 @@ from fcil_fleet.testing.proxy import FaultyProxy
 from fcil_fleet.testing.tiny import tiny_extractor, tiny_images
 from fcil_proto.joincode import host_and_port
 from stored_fleet import StoredFleet
-from support import eventually, samples
+from support import eventually, free_port, samples
 
 
 def with_address(url, address):
@@ -90,11 +90,6 @@ def test_two_schemas_hold_two_fleets_whatever_the_servers_defaults(postgres, tmp
             names = "transaction_isolation", "synchronous_commit"
             found = [db.exec_driver_sql(f"SHOW {name}").scalar() for name in names]
         assert found == ["read committed", "on"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_a_url_may_name_several_hosts(postgres, tmp_path):
