@@ -8,11 +8,13 @@ import inspect
 import io
 import os
 import stat
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
@@ -21,6 +23,7 @@ from fcil_edge.inference.decoding.files import decode_file, decode_image, open_i
 from fcil_edge.inference.decoding.limits import MAX_PIXELS, check_length
 from fcil_edge.inference.decoding.memory import Turn
 from fcil_edge.inference.decoding.picture import DeepPixels, Picture
+from fcil_edge.inference.region import ImagePart
 from fcil_proto.errors import FcilError, ImageError, InputError
 from fcil_proto.extractor import Preprocessing
 
@@ -41,10 +44,18 @@ class _FileContent:
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | UnreadableImage | _FileContent
+    str
+    | os.PathLike[str]
+    | bytes
+    | Image.Image
+    | NDArray[Any]
+    | UnreadableImage
+    | _FileContent
+    | ImagePart[Any]
 )
 
 _BUFFERS = (bytes, bytearray, memoryview)
+_READY = (str, os.PathLike, bytes, Image.Image, UnreadableImage, _FileContent, ImagePart)
 _CHUNK_BYTES = 2**18
 FINGERPRINT_BYTES = 16
 _DEFAULT = Preprocessing()
@@ -94,7 +105,7 @@ def _as_member(image: object, bgr: bool) -> ImageSource:
 
 
 def _as_source(image: Any, bgr: bool) -> ImageSource:
-    if isinstance(image, str | os.PathLike | bytes | Image.Image | UnreadableImage | _FileContent):
+    if isinstance(image, _READY):
         return image
     with _reading(image):
         if isinstance(image, np.ndarray):
@@ -152,8 +163,19 @@ def _type_name(value: object) -> str:
 
 def prepare(image: ImageSource, size: int, preprocessing: Preprocessing = _DEFAULT) -> Pixels:
     """The image upright, in RGB and resized: a new uint8 array [size, size, 3]."""
+    if isinstance(image, ImagePart):
+        whole = upright_pixels(image.whole, image.region.whole_size(size), preprocessing)
+        image, preprocessing = image.region.cut(whole), replace(preprocessing, fit="stretch")
     with _reading(image):
         return _square(image, size, preprocessing)
+
+
+def upright_pixels(image: ImageSource, size: int, preprocessing: Preprocessing) -> Pixels:
+    """All of the image in RGB, [height, width, 3]. A large JPEG is reduced as it is for `size`."""
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
+        return image
+    with _reading(image), Turn() as turn:
+        return np.asarray(_decode(image, size, turn).rgb(preprocessing.value_range))
 
 
 def deep_values(image: ImageSource) -> NDArray[Any] | None:
@@ -170,7 +192,9 @@ def fingerprint(image: ImageSource) -> bytes:
     A file and its bytes agree, and so do a PIL image and its array.
     """
     with _reading(image):
-        if isinstance(image, Image.Image | np.ndarray):
+        if isinstance(image, ImagePart):
+            digest = hashlib.sha256(fingerprint(image.whole) + struct.pack("<4d", *image.region))
+        elif isinstance(image, Image.Image | np.ndarray):
             pixels = _pixels_to_hash(image)
             digest = hashlib.sha256(f"pixels {pixels.shape}".encode())
             digest.update(np.ascontiguousarray(pixels).data)
@@ -186,8 +210,14 @@ def is_single_image(value: object) -> bool:
     """True for one image, false for a collection of them. Files and arrays are iterable too."""
     if isinstance(value, np.ndarray):
         return value.ndim == 0 or (value.dtype.kind not in "OUS" and value.ndim != 4)
-    single = (str, os.PathLike, Image.Image, UnreadableImage, _FileContent, *_BUFFERS)
-    return isinstance(value, single) or hasattr(value, "read")
+    return isinstance(value, (*_READY, *_BUFFERS)) or hasattr(value, "read")
+
+
+def file_content(image: ImageSource) -> bytes | None:
+    """The bytes of a file that was given as bytes or as an open file, or else None."""
+    if isinstance(image, _FileContent):
+        return image.content
+    return image if isinstance(image, bytes) else None
 
 
 def has_image_content(path: str | os.PathLike[str]) -> bool:
@@ -210,7 +240,7 @@ class Snapshot:
         self._size, self._preprocessing = size, preprocessing
         self._name = _name(image)
         self._content: bytes | Pixels
-        if isinstance(image, Image.Image | np.ndarray):
+        if isinstance(image, Image.Image | np.ndarray | ImagePart):
             self._content = prepare(image, size, preprocessing)
         else:
             with _reading(image), _open_file(image) as file:
