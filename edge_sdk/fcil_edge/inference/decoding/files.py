@@ -13,7 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from fcil_edge.inference.decoding import tiff
 from fcil_edge.inference.decoding.memory import Turn
 from fcil_edge.inference.decoding.metadata import without_metadata
-from fcil_edge.inference.decoding.picture import DeepPixels, Picture
+from fcil_edge.inference.decoding.picture import DeepPixels, Picture, strips
 from fcil_edge.inference.decoding.truncation import load_whole
 from fcil_proto.errors import FcilError, ImageError, MissingExtraError
 
@@ -101,7 +101,7 @@ def _decode(file: BinaryIO, size: int, turn: Turn) -> Picture:
     turn.take(*image.size)
     if image.format == "PPM":
         return Picture(_deep_ppm(image, file))
-    return Picture(_sixteen_bit_colour(image, file), _orientation(image))
+    return _sixteen_bit_colour(file)
 
 
 def _load(image: Image.Image, turn: Turn) -> Picture:
@@ -153,20 +153,27 @@ def _deep_ppm(image: Any, file: BinaryIO) -> DeepPixels:
     return DeepPixels(values.astype(np.uint16), _decoder_arguments(tile)[-1])
 
 
-def _sixteen_bit_colour(image: Any, file: BinaryIO) -> DeepPixels:
+def _sixteen_bit_colour(file: BinaryIO) -> Picture:
+    """Decode the file twice, for the high and the low bytes, with one copy in memory at a time."""
+    image: Any = open_image(file)
     layout, *_ = _decoder_arguments(image.tile[0])
     load_whole(image)
-    high = np.asarray(image)
-    again: Any = open_image(file)
-    for index, tile in enumerate(again.tile):
+    orientation = _orientation(image)
+    values = np.empty((image.height, image.width, 3), np.uint16)
+    for start, strip in strips(image):
+        values[start : start + strip.height] = np.asarray(strip)[..., :3]
+    values <<= 8
+    alpha = image.getchannel("A") if image.mode == "RGBA" else None
+    image = open_image(file)
+    for index, tile in enumerate(image.tile):
         rest = _decoder_arguments(tile)[1:]
-        again.tile[index] = tile._replace(args=(_LOW_BYTE_MODES[layout], *rest))
-    low = np.asarray(again)
+        image.tile[index] = tile._replace(args=(_LOW_BYTE_MODES[layout], *rest))
     # Read as four channels, grey with alpha has the grey's low byte second.
-    low = low[..., 1:2] if layout == "LA;16B" else low[..., :3]
-    values = high[..., :3].astype(np.uint16) << 8 | low
-    alpha = image.getchannel("A") if image.mode == "RGBA" else _colour_key(image, values)
-    return DeepPixels(values, _SIXTEEN_BITS, alpha)
+    channels = slice(1, 2) if layout == "LA;16B" else slice(3)
+    for start, strip in strips(image):
+        values[start : start + strip.height] |= np.asarray(strip)[..., channels]
+    pixels = DeepPixels(values, _SIXTEEN_BITS, alpha or _colour_key(image, values))
+    return Picture(pixels, orientation)
 
 
 def _deep_grey(image: Image.Image) -> DeepPixels:

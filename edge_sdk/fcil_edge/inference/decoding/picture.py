@@ -68,7 +68,7 @@ class Picture:
             return whole.resize((size, size), resampling, (left, top, right, bottom))
         # Pillow too resizes along one axis and then the other, so only the rounding can differ.
         narrow = Image.new("RGB", (size, height))
-        for start, stored in _strips(image, of_columns=is_sideways):
+        for start, stored in strips(image, of_columns=is_sideways):
             strip = self._upright(flatten(stored))
             rows = strip.height
             position = height - start - rows if self.orientation in _LAST_ON_TOP else start
@@ -90,7 +90,7 @@ class Picture:
         return image if turn is None else image.transpose(turn)
 
 
-def _strips(image: Image.Image, *, of_columns: bool = False) -> Iterator[tuple[int, Image.Image]]:
+def strips(image: Image.Image, *, of_columns: bool = False) -> Iterator[tuple[int, Image.Image]]:
     """Yield a few rows or columns at a time, each strip with the number of its first."""
     width, height = image.size
     length, across = (width, height) if of_columns else (height, width)
@@ -105,7 +105,7 @@ def _flattening(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
     if not image.has_transparency_data:
         return lambda part: part if part.mode == "RGB" else part.convert("RGB")
     is_drawn, hidden_colours = False, set()
-    for _, strip in _strips(image):
+    for _, strip in strips(image):
         colours = _rgba(strip)
         if _only_colour(_over("white", colours)) != (255, 255, 255):
             return partial(_over, "white")
