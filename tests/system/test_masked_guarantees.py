@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fcil_aggregator.cli import main
 from fcil_aggregator.helper.noise import SENSITIVITY
 from fcil_aggregator.store import schema, snapshot
-from fcil_edge import Extractor, InputError, RefusedError
+from fcil_edge import Device, Extractor, InputError, RefusedError
 from fcil_fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
 from fcil_proto.masking.codes import DeviceCode
@@ -126,6 +126,22 @@ def test_vectors_too_small_for_a_piece_are_refused_and_right_once_scaled():
         listener = fleet.add_device()
         for label, own in rows.items():
             assert {item.label for item in listener.predict_features(own * 1e11)} == {str(label)}
+
+
+def test_vectors_too_small_are_refused_when_their_device_becomes_masked(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(30, 4)) * 1e-11
+    with Fleet(1, features=4, privacy="masked") as fleet:
+        alone = {"state": tmp_path, "space": "vectors"}
+        masked = alone | {"join": fleet.operator.invite(), "helper": fleet.helper.store.invite()[0]}
+        with Device(**alone) as device:
+            device.learn_features(rows, "idle")
+        with pytest.raises(InputError, match="too small for masked sums.*unlearn_class"):
+            Device(**masked)
+        with Device(**alone) as device:
+            device.unlearn_class("idle")
+        with Device(**masked) as device:
+            device.learn_features(rows * 1e11, "idle")
+            assert [item.images for item in device.sync().left_out] == [30]
 
 
 def test_with_an_epsilon_tiny_vectors_are_right(tmp_path):

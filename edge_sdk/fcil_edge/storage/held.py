@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fcil_edge.storage import parts
 from fcil_edge.storage.parts import Part
-from fcil_edge.storage.queries import scalar
+from fcil_edge.storage.queries import column, scalar
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.vectors import Owner
 
@@ -39,6 +39,11 @@ def additions_from(db: sqlite3.Connection, key: str, first: int) -> Iterator[int
     while (number := scalar(db, query, key, first)) is not None:
         yield number
         first = number + 1
+
+
+def latest_parts(db: sqlite3.Connection, most: int) -> list[int]:
+    """The newest held parts, of any class."""
+    return column(db, f"SELECT id FROM parts WHERE {_HELD} ORDER BY id DESC LIMIT ?", most)
 
 
 def reaches(db: sqlite3.Connection, key: str, addition: int, floor: int) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from fcil_edge.storage import groups, verdicts
 from fcil_edge.storage.records import Identity, Pins, StoredHelper
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.teaching import piece_maker
 from fcil_learning.methods.registry import DEFAULT_METHOD, MASKED_METHOD, METHOD_NAMES
 from fcil_proto import limits
 from fcil_proto.errors import InputError, MissingExtraError, RefusedError
@@ -124,7 +125,9 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
                 "use a new state folder."
             )
         verdicts.seal_refused_again(db)
-        store.save_identity(replace(store.identity, helper=helper))
+        masked = replace(store.identity, helper=helper)
+        piece_maker.check_held_rows(store, masked)
+        store.save_identity(masked)
 
 
 def helper_problem(identity: Identity, plan: Plan) -> RefusedError | None:

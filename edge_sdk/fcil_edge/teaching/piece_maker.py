@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fcil_edge.storage import records
-from fcil_edge.storage.records import StoredLayout
+from fcil_edge.storage import held, records, vectors
+from fcil_edge.storage.records import Identity, StoredLayout
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.storage.vectors import Owner
 from fcil_learning.masking.whitening import Whitener
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import InputError, ProtocolError
@@ -20,6 +21,7 @@ _LEAST_VALUE = 8 / UNITS[8]
 """In fixed point, a smaller value of a plain vector keeps fewer than three bits."""
 _DEAD_SHARE, _TELLING_ROWS = 0.05, 5
 """An embedding may have this share of values that are all but 0, and fewer rows any by chance."""
+_CHECKED_ROWS = 1000
 
 
 class PieceMaker:
@@ -55,11 +57,32 @@ class PieceMaker:
 
 def check_resolution(store: DeviceStore, rows: Floats) -> None:
     """Raises InputError if the device's pieces could not hold these plain vectors [N, D]."""
-    identity = store.identity
-    is_masked = identity.helper or (identity.pins and identity.pins.is_masked)
-    # With an ε, the whitening first brings every column to one size.
-    if not is_masked or identity.strictest_epsilon or store.fleet.transform != "none":
+    if _sums_raw_values(store, store.identity):
+        _refuse_lost_columns(rows)
+
+
+def check_held_rows(store: DeviceStore, masked: Identity) -> None:
+    """Do the same for what the device learned before it took the identity `masked`."""
+    if not _sums_raw_values(store, masked):
         return
+    with store.transaction() as db:
+        found = vectors.read(db, Owner.PART, held.latest_parts(db, _CHECKED_ROWS))
+    space = store.fleet.space or ""
+    if rows := [own[space] for own in found.values() if space in own]:
+        remedy = (
+            " This device holds such rows: open it without the helper code and take them back "
+            "with `unlearn_class`, or use a new state folder."
+        )
+        _refuse_lost_columns(np.array(rows), remedy)
+
+
+def _sums_raw_values(store: DeviceStore, identity: Identity) -> bool:
+    """With an ε, the whitening first brings every column to one size."""
+    is_masked = bool(identity.helper or (identity.pins and identity.pins.is_masked))
+    return is_masked and not identity.strictest_epsilon and store.fleet.transform == "none"
+
+
+def _refuse_lost_columns(rows: Floats, remedy: str = "") -> None:
     largest = np.abs(rows).max(axis=0, initial=0)
     lost = np.flatnonzero((largest > 0) & (largest < _LEAST_VALUE))
     is_much = len(rows) >= _TELLING_ROWS and len(lost) > _DEAD_SHARE * len(largest)
@@ -68,7 +91,7 @@ def check_resolution(store: DeviceStore, rows: Floats) -> None:
             f"These values are too small for masked sums, which count in steps of "
             f"{1 / UNITS[8]:.1e}: {len(lost)} columns would be lost, such as column {lost[0]}, "
             f"whose largest is {largest[lost[0]]:.1e}. Multiply such columns by a constant that "
-            "brings them near 1, the same on every device and in `predict_features`."
+            f"brings them near 1, the same on every device and in `predict_features`.{remedy}"
         )
 
 
