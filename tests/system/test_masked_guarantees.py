@@ -135,7 +135,7 @@ def test_vectors_too_small_are_refused_when_their_device_becomes_masked(tmp_path
         masked = alone | {"join": fleet.operator.invite(), "helper": fleet.helper.store.invite()[0]}
         with Device(**alone) as device:
             device.learn_features(rows, "idle")
-        with pytest.raises(InputError, match="too small for masked sums.*unlearn_class"):
+        with pytest.raises(InputError, match=r"too small for masked sums.*unlearn_class"):
             Device(**masked)
         with Device(**alone) as device:
             device.unlearn_class("idle")
