@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         Synced,
         Withdrawal,
     )
+    from fcil_edge.watching.steady import WatchEvent
     from fcil_learning.predicting.classifier import Prediction
 
 from fcil_proto.errors import (
@@ -32,6 +33,7 @@ from fcil_proto.errors import (
     FcilError,
     ImageError,
     InputError,
+    MissingExtraError,
     NoClassesError,
     RefusedError,
     StateError,
@@ -57,6 +59,7 @@ __all__ = [
     "LearnError",
     "Learned",
     "LeftOut",
+    "MissingExtraError",
     "NoClassesError",
     "Prediction",
     "Predictor",
@@ -67,6 +70,7 @@ __all__ = [
     "SyncError",
     "SyncTimeoutError",
     "Synced",
+    "WatchEvent",
     "Withdrawal",
 ]
 # Loaded at first use, so that `fcil-edge --help` does not wait for numpy.
@@ -77,6 +81,7 @@ _MODULES = {
     "Extractor": "fcil_edge.inference.extractor",
     "Prediction": "fcil_learning.predicting.classifier",
     "Predictor": "fcil_edge.predictor",
+    "WatchEvent": "fcil_edge.watching.steady",
 } | dict.fromkeys(
     [
         *("Addition", "Calibrated", "ChangeError", "Changed", "Doubt", "LearnError", "Learned"),

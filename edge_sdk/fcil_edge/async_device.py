@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from fcil_edge.device import Device
@@ -12,6 +12,9 @@ from fcil_edge.sync.threads import in_thread
 from fcil_edge.teaching import arguments
 from fcil_edge.teaching.calls import EXTRACTOR_SECONDS
 from fcil_edge.teaching.results import Synced
+from fcil_edge.watching.async_events import async_events
+from fcil_edge.watching.looks import TimedFrame, WatchSource
+from fcil_edge.watching.steady import WatchEvent
 from fcil_learning.predicting.classifier import Prediction
 from fcil_proto.errors import ImageError, InputError
 
@@ -74,15 +77,34 @@ class AsyncDevice:
         top: int = 5,
         *,
         classes: Iterable[str] | None = None,
+        region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> list[Prediction | ImageError]:
         """As `Device.predict_all`, but as a list."""
 
         def predict_all() -> list[Prediction | ImageError]:
-            return list(self.device.predict_all(images, top, classes=classes, bgr=bgr))
+            return list(
+                self.device.predict_all(images, top, classes=classes, region=region, bgr=bgr)
+            )
 
         async with self._reading:
             return await in_thread(predict_all, "fcil-call")
+
+    def watch(
+        self,
+        source: WatchSource | AsyncIterable[ImageSource | TimedFrame],
+        fps: float = 10,
+        *,
+        region: Sequence[float] | None = None,
+        bgr: bool = False,
+    ) -> AsyncGenerator[WatchEvent, None]:
+        """As `Device.watch`, for `async for`. The frames may come from an async iterable too.
+
+        Cancelling the task, or closing the generator, lets go of the source.
+        """
+        return async_events(
+            source, lambda frames, is_left: self.device._watch(frames, fps, region, bgr, is_left)
+        )
 
     async def share(self, timeout: float | None = 60) -> Synced:
         """As `Device.share`."""

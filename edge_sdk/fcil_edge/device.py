@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.inference.images import as_images
 from fcil_edge.inference.providers import Provider
 from fcil_edge.predicting import Predicting
 from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
@@ -165,7 +164,14 @@ class Device(TeachingCalls, Predicting):
 
     # Unknown images
 
-    def calibrate(self, images: Images, rate: float = 0.05, *, bgr: bool = False) -> Calibrated:
+    def calibrate(
+        self,
+        images: Images,
+        rate: float = 0.05,
+        *,
+        region: Sequence[float] | None = None,
+        bgr: bool = False,
+    ) -> Calibrated:
         """Set the limit past which an image is `unknown` here. Nothing is learned or sent.
 
         The limit is stored, and holds until the next call or a change of extractor.
@@ -173,6 +179,7 @@ class Device(TeachingCalls, Predicting):
         Args:
             images: Of known classes, as this site sees them, and not learned. They need no labels.
             rate: The share of such images that may be unknown. It takes at least 1 / `rate` - 1.
+            region: As in `predict`.
             bgr: As in `learn`.
 
         Returns:
@@ -183,7 +190,7 @@ class Device(TeachingCalls, Predicting):
             ImageError: An image cannot be read.
             InputError: An argument cannot be used, or there are too few images.
         """
-        sources = as_images(images, bgr=arguments.flag("bgr", bgr))
+        sources = arguments.images(images, region, bgr)
         current = self._head_with_classes()
         features = self._extractor_of(current[0]).stream(sources)
         return calibration.calibrate(self._store, self._classifier, current, features, rate)
@@ -314,6 +321,7 @@ class Device(TeachingCalls, Predicting):
     def close(self, timeout: float | None = 5) -> None:
         """Stop within `timeout`. All that was learned is on disk, and is shared next time."""
         limit = arguments.time_limit(timeout)
+        self._is_closed = True
         if not self._store.is_forked:
             self._worker.close(limit)
             self._store.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fcil_edge.folder_layouts import check_folders_are_classes, is_unlabelled
 from fcil_edge.inference.decoding.files import SUFFIXES
-from fcil_edge.inference.images import has_image_content
+from fcil_edge.inference.images import has_image_content, shown_name
 from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name
 
@@ -44,7 +44,9 @@ class ClassFolders:
 def image_files(path: Path) -> list[Path]:
     """`path` itself if it is a file, or the images at any depth below it, in name order."""
     if not path.exists():
-        raise InputError(f"{path} does not exist. Give an image file or a folder of images.")
+        raise InputError(
+            f"{shown_name(path)} does not exist. Give an image file or a folder of images."
+        )
     if not path.is_dir():
         return [path]
     return [file for file in _walk(path, _ancestors(path)) if _is_image(file)]
@@ -57,7 +59,9 @@ def class_folders(root: Path) -> ClassFolders:
         InputError: There are none, or the folders are something else, such as a data set's splits.
     """
     if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Give one laid out as FOLDER/CLASS/image.")
+        raise InputError(
+            f"{shown_name(root)} is not a folder. Give one laid out as FOLDER/CLASS/image."
+        )
     found = ClassFolders()
     above = _ancestors(root) | {root.resolve()}
     images: dict[Path, list[Path]] = {}

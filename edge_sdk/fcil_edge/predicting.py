@@ -1,16 +1,20 @@
 """The methods that `Device` and `Predictor` share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.inference.images import ImageSource, as_image, as_images
+from fcil_edge.inference.images import ImageSource, as_image
+from fcil_edge.inference.region import in_region
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments, vector_space
+from fcil_edge.watching.looks import WatchSource, looks_at
+from fcil_edge.watching.steady import WatchEvent
+from fcil_edge.watching.watcher import Watcher
 from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.arrays import Floats
-from fcil_proto.errors import ImageError, NoClassesError
+from fcil_proto.errors import ImageError, NoClassesError, StateError
 from fcil_proto.vectors import vector_name
 
 
@@ -18,6 +22,7 @@ class Predicting(ABC):
     """Naming images with a device's own head: the fleet's, with all that was taught there."""
 
     _store: DeviceStore
+    _is_closed = False
 
     @abstractmethod
     def _own_head(self) -> tuple[str, Classifier]:
@@ -35,6 +40,7 @@ class Predicting(ABC):
         top: int = 5,
         *,
         classes: Iterable[str] | None = None,
+        region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> Prediction:
         """Name one image. This never waits for a sync or for a round.
@@ -43,6 +49,8 @@ class Predicting(ABC):
             image: A path, a file's bytes, an open file, a PIL image or a uint8 array.
             top: How many labels `Prediction.top` has at most.
             classes: Choose among these only.
+            region: The part to name, as shares of the upright image: left, top, right and bottom.
+                The extractor sees all of it. Without one, most extractors see the centre square.
             bgr: An array is in OpenCV's BGR order, not RGB.
 
         Raises:
@@ -50,7 +58,9 @@ class Predicting(ABC):
             ImageError: The image cannot be read.
             InputError: An argument cannot be used, or `classes` names one that is not known.
         """
-        source = as_image(image, bgr=arguments.flag("bgr", bgr))
+        source = in_region(
+            as_image(image, bgr=arguments.flag("bgr", bgr)), arguments.region(region)
+        )
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
         return head.predict(self._extractor_of(space).embed([source]), *choice)[0]
@@ -61,10 +71,11 @@ class Predicting(ABC):
         top: int = 5,
         *,
         classes: Iterable[str] | None = None,
+        region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> Iterator[Prediction | ImageError]:
         """As `predict`, lazily: for each image in order, its prediction or the error it caused."""
-        sources = as_images(images, bgr=arguments.flag("bgr", bgr))
+        sources = arguments.images(images, region, bgr)
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
         head.predict(head.prototypes[:0], *choice)  # Wrong `classes` are refused now, not later.
@@ -80,6 +91,51 @@ class Predicting(ABC):
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
         return head.predict(self._checked_rows(features, space, head), *choice)
+
+    def watch(
+        self,
+        source: WatchSource,
+        fps: float = 10,
+        *,
+        region: Sequence[float] | None = None,
+        bgr: bool = False,
+    ) -> Generator[WatchEvent, None, None]:
+        """Follow a stream, and yield an event whenever its steady answer changes.
+
+        It uses each new head at once, and waits while no class is known. Of a camera or an address
+        it takes only the newest frame, and it connects again after a cut. It ends with its source,
+        when the loop is left, or when any thread calls `close` on this object.
+
+        Args:
+            source: An iterable of images, or of pairs of a time in seconds and an image. With the
+                `video` extra, also a video file's path, a camera's number, or an RTSP or HTTP
+                stream's address.
+            fps: How many frames a second there are, for frames that have no times.
+            region: Watch only this part of each frame, as in `predict`.
+            bgr: Arrays are in OpenCV's BGR order, not RGB.
+
+        Returns:
+            The events, lazily. The first steady answer is one too.
+
+        Raises:
+            InputError: An argument cannot be used, or a live source cannot be opened at first.
+            ImageError: A frame cannot be read, or a file has no video or is cut short.
+            NoClassesError: The source has ended, and no class was known in all that time.
+            MissingExtraError: The source needs PyAV, which is not installed.
+            StateError: This object was closed before the call.
+        """
+        return self._watch(source, fps, region, bgr, lambda: False)
+
+    def _watch(
+        self, source: object, fps: object, region: object, bgr: object, is_left: Callable[[], bool]
+    ) -> Generator[WatchEvent, None, None]:
+        def is_stopped() -> bool:
+            return self._is_closed or is_left()
+
+        if self._is_closed:
+            raise StateError(f"This {type(self).__name__} is closed.")
+        watcher = Watcher(self._head_with_classes, self._extractor_of, arguments.region(region))
+        return watcher.events(looks_at(source, fps, bgr, is_stopped), is_stopped)
 
     def _checked_rows(self, features: Any, space: str, head: Classifier) -> Floats:
         if not vector_name(space):

@@ -43,7 +43,6 @@ class Predictor(Predicting):
         self._folder = arguments.path("state", state).absolute()
         self._sources = arguments.extractor_sources(extractor)
         self._runtime = arguments.runtime(threads, provider)
-        self._is_closed = False
         self._lock = threading.Lock()
         self._open()
 

@@ -13,7 +13,10 @@ from support import eventually
 def test_it_has_every_method_of_a_device():
     methods = {name for name in dir(Device) if callable(getattr(Device, name)) and name[0] != "_"}
     coroutines = {n for n in methods if inspect.iscoroutinefunction(getattr(AsyncDevice, n, None))}
-    assert methods - coroutines == {"extractor"}
+    assert methods - coroutines == {"extractor", "watch"}  # `watch` is for `async for`.
+    assert inspect.signature(AsyncDevice.watch).parameters.keys() == (
+        inspect.signature(Device.watch).parameters.keys()
+    )
 
 
 def test_an_app_teaches_corrects_and_predicts(fcil_fleet, state):

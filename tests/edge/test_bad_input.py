@@ -7,13 +7,13 @@ import io
 import itertools
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
@@ -80,7 +80,13 @@ def spoiled(data, function, right):
     return arguments | {data.draw(st.sampled_from(names)): data.draw(ANYTHING)} if names else {}
 
 
+async def collected(items):
+    return [item async for item in items]
+
+
 def consume(result):
+    if isinstance(result, AsyncIterator):
+        return asyncio.run(collected(result))
     return list(result) if isinstance(result, Iterator) else result
 
 
@@ -91,7 +97,8 @@ def test_any_argument_to_a_method(alone, state, capfd, method, data):
     alone.learn(images("owl", 2, seed=next(SEEDS)), "owl")
     added = alone.learn(images("eel", 1, seed=next(SEEDS)), "eel").addition
     right = RIGHT | {"addition": added} if method in ("undo", "relabel") else RIGHT
-    arguments = spoiled(data, getattr(Device, method), right)
+    arguments = spoiled(data, getattr(Device, method), right | {"source": CATS})
+    assume(not isinstance(arguments.get("source"), int))  # It would open this machine's camera.
     with Predictor(state) as predictor, only_fcil_errors(capfd):
         front = data.draw(st.sampled_from([alone, alone, AsyncDevice(alone), predictor]))
         result = getattr(front if hasattr(front, method) else alone, method)(**arguments)

@@ -28,6 +28,8 @@ def note(text: str) -> None:
 
 
 def labelled_images(root: Path) -> ClassFolders:
+    if root.is_file():
+        raise InputError(f"{root} is a file, and not a folder of classes. `learn` needs --label.")
     found = class_folders(root)
     for name in found.empty:
         note(f"The class folder {name!r} has no images.")

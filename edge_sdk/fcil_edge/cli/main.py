@@ -17,7 +17,7 @@ _MODULES = {
         *("sync", "calibrate"),
     ),
     "listing": ("progress", "additions"),
-    "predicting": ("predict", "evaluate"),
+    "predicting": ("predict", "evaluate", "watch"),
     "bench": ("bench",),
     "features": ("features",),
 }
@@ -61,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     paths: dict[str, Any] = {"type": Path, "metavar": "PATH", "help": "images or folders"}
     learn = command("learn", "learn FOLDER/CLASS/image, then sync", online=True)
     learn.add_argument("folder", type=Path, metavar="FOLDER")
+    summary = "the class of all of it; FOLDER may then be one image or a video file"
+    learn.add_argument("--label", metavar="NAME", help=summary)
     learn.add_argument("--subject", metavar="TEXT", help="each class's images show this one thing")
     learn.add_argument("--private", action="store_true", help="use them here, and never share them")
     learn.add_argument("--addition", type=positive, metavar="N", help="go on with this addition")
@@ -97,11 +99,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     predict.add_argument("paths", nargs="+", **paths)
     predict.add_argument("--top", type=positive, default=1, metavar="K", help="labels to give")
     summary = "set this site's limit for `unknown`, from unlabelled images of known classes"
-    add = command("calibrate", summary).add_argument
+    calibrate = command("calibrate", summary)
+    add = calibrate.add_argument
     add("paths", nargs="+", **paths)
     add("--rate", type=float, default=0.05, help="the share that may be unknown (default: 0.05)")
     evaluate = command("evaluate", "score the head on FOLDER/CLASS/image, class by class")
     evaluate.add_argument("folder", type=Path, metavar="FOLDER")
+    watch = command("watch", "print a line whenever a stream's steady answer changes")
+    summary = "a video file, a camera's number, or an RTSP or HTTP address; or set FCIL_SOURCE"
+    watch.add_argument("source", nargs="?", metavar="SOURCE", help=summary)
+    for seeing in learn, correct, unlearn, predict, calibrate, evaluate, watch:
+        seeing.add_argument(
+            "--region",
+            nargs=4,
+            type=float,
+            metavar=("L", "T", "R", "B"),
+            help="use only this part: its left, top, right and bottom, as shares from 0 to 1",
+        )
     for choosing in predict, evaluate:
         choosing.add_argument(
             "--classes", nargs="+", metavar="NAME", help="choose among these only"

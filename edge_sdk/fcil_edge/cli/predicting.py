@@ -1,15 +1,22 @@
 """The subcommands that name images. They only read, so they run beside the device's own app."""
 
 import json
+import logging
+import os
+import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 from fcil_edge.cli.inputs import existing_state, images_at, labelled_images, note
 from fcil_edge.predictor import Predictor
 from fcil_proto.commands.display import print_table, printable, track
-from fcil_proto.errors import ImageError
+from fcil_proto.errors import ImageError, InputError
 from fcil_proto.names import name_key
+
+SOURCE_VARIABLE = "FCIL_SOURCE"
+"""Other users of a machine can read a command's arguments, and so any password in them."""
 
 
 def _open(arguments: Namespace) -> Predictor:
@@ -21,7 +28,9 @@ def predict(arguments: Namespace) -> None:
     paths = images_at(arguments.paths)
     failures = []
     with _open(arguments) as predictor:
-        predictions = predictor.predict_all(paths, arguments.top, classes=arguments.classes)
+        predictions = predictor.predict_all(
+            paths, arguments.top, classes=arguments.classes, region=arguments.region
+        )
         for path, best in zip(paths, predictions, strict=True):
             if isinstance(best, ImageError):
                 failures.append(best)
@@ -34,6 +43,22 @@ def predict(arguments: Namespace) -> None:
     _report(failures)
 
 
+def watch(arguments: Namespace) -> None:
+    name = arguments.source or os.environ.get(SOURCE_VARIABLE)
+    if not name:
+        raise InputError(f"Give a video file, a camera or an address, or set {SOURCE_VARIABLE}.")
+    logging.basicConfig(format="%(message)s", stream=sys.stderr)  # For cuts of the stream.
+    with _open(arguments) as predictor:
+        if not predictor.classes:
+            note("No class is known yet, so nothing is named until one is.")
+        for event in predictor.watch(
+            int(name) if name.isdecimal() else name, region=arguments.region
+        ):
+            answer = "unknown" if event.unknown else f"{event.label} {event.score:.0%}"
+            line = json.dumps(asdict(event)) if arguments.json else f"{event.time:.1f} s: {answer}"
+            print(printable(line), flush=True)
+
+
 def evaluate(arguments: Namespace) -> None:
     found = labelled_images(arguments.folder)
     images: Counter[str] = Counter()
@@ -43,7 +68,7 @@ def evaluate(arguments: Namespace) -> None:
         spelling = {name_key(name): name for name in predictor.classes}
         known = set(spelling.values())
         predictions = predictor.predict_all(
-            track(found.paths, "Scoring"), 1, classes=arguments.classes
+            track(found.paths, "Scoring"), 1, classes=arguments.classes, region=arguments.region
         )
         for label, best in zip(found.labels, predictions, strict=True):
             name = spelling.setdefault(name_key(label), label)

@@ -30,16 +30,21 @@ def _open(arguments: Namespace) -> Device:
 
 
 def learn(arguments: Namespace) -> None:
-    found = labelled_images(arguments.folder)
-    options = {key: getattr(arguments, key) for key in ("subject", "private", "addition")}
+    if arguments.label is None:
+        found = labelled_images(arguments.folder)
+        paths, labels = found.paths, found.labels
+    else:
+        paths = images_at([arguments.folder])
+        labels = [arguments.label] * len(paths)
+    options = {key: getattr(arguments, key) for key in ("subject", "private", "addition", "region")}
     with _open(arguments) as device:
         device.extractor(arguments.timeout)
         try:
-            result = device.learn(track(found.paths, "Learning"), found.labels, **options)
+            result = device.learn(track(paths, "Learning"), labels, **options)
         except LearnError as error:
             result = error.result
         for doubt in result.doubted:
-            note(f"{found.paths[doubt.index]} looks like {doubt.looks_like!r}. Check its label.")
+            note(f"{paths[doubt.index]} looks like {doubt.looks_like!r}. Check its label.")
         summary = (
             f"Learned {result.learned} images; {result.duplicates} were known already, and "
             f"{len(result.failed)} could not be learned."
@@ -56,7 +61,9 @@ def correct(arguments: Namespace) -> None:
     existing_state(arguments.state)
     with _open(arguments) as device:
         try:
-            result = device.correct(paths, arguments.label, timeout=arguments.timeout)
+            result = device.correct(
+                paths, arguments.label, region=arguments.region, timeout=arguments.timeout
+            )
         except ChangeError as error:
             result = error.result
         _finish(arguments, device, result, _describe_change("Corrected", result))
@@ -70,7 +77,7 @@ def unlearn(arguments: Namespace) -> None:
     with _open(arguments) as device:
         try:
             if paths:
-                result = device.unlearn(paths, timeout=arguments.timeout)
+                result = device.unlearn(paths, region=arguments.region, timeout=arguments.timeout)
             else:
                 result = device.unlearn_class(arguments.label)
                 if not result.changed:
@@ -154,7 +161,9 @@ def calibrate(arguments: Namespace) -> None:
     paths = images_at(arguments.paths)
     options = {key: getattr(arguments, key) for key in ("extractor", "threads", "provider")}
     with Device(existing_state(arguments.state), background=False, **options) as device:
-        result = device.calibrate(track(paths, "Calibrating"), arguments.rate)
+        result = device.calibrate(
+            track(paths, "Calibrating"), arguments.rate, region=arguments.region
+        )
     if arguments.json:
         print(json.dumps(asdict(result)))
     else:

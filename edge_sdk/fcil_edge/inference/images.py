@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import io
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterable, Iterator
@@ -57,6 +58,8 @@ ImageSource: TypeAlias = (
 _BUFFERS = (bytes, bytearray, memoryview)
 _READY = (str, os.PathLike, bytes, Image.Image, UnreadableImage, _FileContent, ImagePart)
 _CHUNK_BYTES = 2**18
+_MAY_HOLD_PASSWORD = re.compile(r"^[a-z]{2,}:/|:[^/\\]*@|[?&]\w+=", re.IGNORECASE)
+"""An address that was given for a path, with or without its scheme."""
 FINGERPRINT_BYTES = 16
 _DEFAULT = Preprocessing()
 
@@ -131,7 +134,7 @@ def _read_file_object(file: Any) -> _FileContent:
         raise ImageError("it is an asynchronous file. Pass the result of `await file.read()`.")
     if isinstance(file, io.BytesIO):  # It shares its bytes, so a large upload is not copied.
         check_length(len(content := file.getvalue()))
-        return _FileContent(content, _name(file))
+        return _FileContent(content, shown_name(file))
     # A file that was just written to stands at its end.
     position = file.tell() if hasattr(file, "seekable") and file.seekable() else None
     if position is not None:
@@ -142,7 +145,7 @@ def _read_file_object(file: Any) -> _FileContent:
         check_length(len(received))
     if position is not None:
         file.seek(position)
-    return _FileContent(bytes(received), _name(file))
+    return _FileContent(bytes(received), shown_name(file))
 
 
 def _is_tensor(value: object) -> bool:
@@ -238,7 +241,7 @@ class Snapshot:
 
     def __init__(self, image: ImageSource, size: int, preprocessing: Preprocessing) -> None:
         self._size, self._preprocessing = size, preprocessing
-        self._name = _name(image)
+        self._name = shown_name(image)
         self._content: bytes | Pixels
         if isinstance(image, Image.Image | np.ndarray | ImagePart):
             self._content = prepare(image, size, preprocessing)
@@ -254,9 +257,12 @@ class Snapshot:
             return _square(self._content, self._size, self._preprocessing)
 
 
-def _name(image: object) -> str:
+def shown_name(image: object) -> str:
+    """What a message calls an image or a video file."""
     if isinstance(image, str | os.PathLike):
-        return os.fsdecode(image)
+        path = os.fsdecode(image)
+        is_address = _MAY_HOLD_PASSWORD.search(path) and not os.path.lexists(path)
+        return "the address, which was taken for a file's path" if is_address else path
     name = getattr(image, "filename", None) or getattr(image, "name", None)
     if name and isinstance(name, str | os.PathLike):
         return os.fsdecode(name)
@@ -283,7 +289,7 @@ def _reading(image: object) -> Iterator[None]:
             reason = f"{error.strerror}."
         else:
             reason = f"it is damaged ({str(error) or type(error).__name__}). Replace or remove it."
-        raise ImageError(f"Cannot read {_name(image)}: {reason}") from error
+        raise ImageError(f"Cannot read {shown_name(image)}: {reason}") from error
 
 
 def _open_file(image: object, buffering: int = -1) -> BinaryIO:

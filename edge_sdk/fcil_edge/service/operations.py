@@ -14,6 +14,7 @@ from fcil_edge.service.access import Access
 from fcil_edge.service.reading import Body
 from fcil_edge.sync.threads import in_thread
 from fcil_edge.teaching.results import Calibrated, Changed, Learned, SharingSet, Synced
+from fcil_proto.errors import InputError
 
 _O = TypeVar("_O", bound=schemas.Options)
 _EXTRACTOR_SECONDS = 30
@@ -35,9 +36,12 @@ class Call(Generic[_O]):
         return self.async_device.device
 
 
-async def learn(call: Call[schemas.Learn]) -> Learned:
-    """Learn images. They are recognised here at once, and shared in the background."""
-    return await call.async_device.learn(call.images, call.options.label, **_learning(call.options))
+async def learn(call: Call[schemas.LearnImages]) -> Learned:
+    """Learn images or video files. They are recognised at once, and shared in the background."""
+    options = call.options
+    return await call.async_device.learn(
+        call.images, options.label, region=_edges(options.region), **_learning(options)
+    )
 
 
 async def learn_features(call: Call[schemas.LearnFeatures]) -> Learned:
@@ -58,10 +62,21 @@ def _learning(options: schemas.Learn) -> dict[str, Any]:
     }
 
 
-async def correct(call: Call[schemas.Correct]) -> Changed:
+def _edges(region: str | list[float] | None) -> list[float] | None:
+    """A query gives a region as one text with commas, or as a field that it repeats."""
+    try:
+        return list(map(float, region.split(","))) if isinstance(region, str) else region
+    except ValueError:
+        raise InputError("region must be four numbers, such as 0.5,0,1,1.") from None
+
+
+async def correct(call: Call[schemas.CorrectImages]) -> Changed:
     """Give learned images another label. Send the same bytes that were learned."""
     return await call.async_device.correct(
-        call.images, call.options.label, timeout=_EXTRACTOR_SECONDS
+        call.images,
+        call.options.label,
+        region=_edges(call.options.region),
+        timeout=_EXTRACTOR_SECONDS,
     )
 
 
@@ -71,9 +86,11 @@ async def correct_features(call: Call[schemas.CorrectFeatures]) -> Changed:
     return await call.async_device.correct_features(features, label, timeout=_EXTRACTOR_SECONDS)
 
 
-async def unlearn(call: Call[schemas.Options]) -> Changed:
+async def unlearn(call: Call[schemas.UnlearnImages]) -> Changed:
     """Take images back, here and from the fleet. Send the same bytes that were learned."""
-    return await call.async_device.unlearn(call.images, timeout=_EXTRACTOR_SECONDS)
+    return await call.async_device.unlearn(
+        call.images, region=_edges(call.options.region), timeout=_EXTRACTOR_SECONDS
+    )
 
 
 async def unlearn_features(call: Call[schemas.UnlearnFeatures]) -> Changed:
@@ -120,11 +137,17 @@ async def relabel(call: Call[schemas.Relabel]) -> Changed:
     return await call.async_device.relabel(call.options.addition, call.options.label)
 
 
-async def predict(call: Call[schemas.Predict]) -> schemas.Predicted:
+async def predict(call: Call[schemas.PredictImage]) -> schemas.Predicted:
     """Name one image. This never waits for the fleet."""
     (image,), options = call.images, call.options
     # A pooled thread, since AsyncDevice starts one for each call: see benchmarks/service.py.
-    best = await asyncio.to_thread(call.device.predict, image, options.top, classes=options.classes)
+    best = await asyncio.to_thread(
+        call.device.predict,
+        image,
+        options.top,
+        classes=options.classes,
+        region=_edges(options.region),
+    )
     return schemas.Predicted.of(best)
 
 
@@ -137,9 +160,11 @@ async def predict_features(call: Call[schemas.PredictFeatures]) -> schemas.Predi
     return schemas.Predictions([schemas.Predicted.of(best) for best in predictions])
 
 
-async def calibrate(call: Call[schemas.Calibrate]) -> Calibrated:
+async def calibrate(call: Call[schemas.CalibrateImages]) -> Calibrated:
     """Set this site's limit for `unknown`, from images of known classes. Nothing is learned."""
-    return await call.async_device.calibrate(call.images, call.options.rate)
+    return await call.async_device.calibrate(
+        call.images, call.options.rate, region=_edges(call.options.region)
+    )
 
 
 async def calibrate_features(call: Call[schemas.CalibrateFeatures]) -> Calibrated:
@@ -168,6 +193,7 @@ async def status(call: Call[schemas.Options]) -> schemas.Status:
             has_fleet=device.has_fleet,
             has_extractor=device.has_extractor,
             is_masked=device.is_masked,
+            epsilon=device.epsilon,
             online=device.online,
             floor=device.floor,
             classes=device.classes,

@@ -29,6 +29,10 @@ Rows: TypeAlias = Annotated[
     list[list[float] | float],
     Meta(min_length=1, description="Rows [N, dim], or one row, in the fleet's feature space."),
 ]
+RegionEdges: TypeAlias = Annotated[
+    str | list[float] | None,
+    Meta(description="Use only this part: left,top,right,bottom as shares, such as 0.5,0,1,1."),
+]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=limits.SYNC_SECONDS, description="In seconds.")]
 
 
@@ -47,6 +51,10 @@ class Learn(Options):
     ] = False
 
 
+class LearnImages(Learn):
+    region: RegionEdges = None
+
+
 class LearnFeatures(Learn, kw_only=True):
     features: Rows
 
@@ -55,8 +63,16 @@ class Correct(Options):
     label: Labels
 
 
+class CorrectImages(Correct):
+    region: RegionEdges = None
+
+
 class CorrectFeatures(Correct):
     features: Rows
+
+
+class UnlearnImages(Options):
+    region: RegionEdges = None
 
 
 class UnlearnFeatures(Options):
@@ -103,6 +119,10 @@ class Predict(Options):
     classes: Classes = None
 
 
+class PredictImage(Predict):
+    region: RegionEdges = None
+
+
 class PredictFeatures(Predict, kw_only=True):
     features: Rows
 
@@ -111,6 +131,10 @@ class Calibrate(Options):
     rate: Annotated[
         float, Meta(description="The share of images like these that may be unknown.")
     ] = 0.05
+
+
+class CalibrateImages(Calibrate):
+    region: RegionEdges = None
 
 
 class CalibrateFeatures(Calibrate, kw_only=True):
@@ -191,13 +215,15 @@ class Status(Struct):
     """`classes` are those that it can predict, wherever they were taught.
 
     `floor` is the fewest views in a group that it shares. `counts` is what a sync would return
-    if nothing changed.
+    if nothing changed. `epsilon` is the ε under which it shares, or null if it has agreed to share
+    with no noise.
     """
 
     name: str
     has_fleet: bool
     has_extractor: bool
     is_masked: bool
+    epsilon: float | None
     online: bool
     floor: int
     classes: list[str]

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Set, Sized
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, Set, Sized
 from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
@@ -12,8 +12,9 @@ from typing import Any, TypeVar, cast, get_args
 import numpy as np
 
 from fcil_edge.inference.extractor import Extractor
-from fcil_edge.inference.images import is_single_image
+from fcil_edge.inference.images import ImageSource, as_images, is_single_image
 from fcil_edge.inference.providers import Provider
+from fcil_edge.inference.region import Region, in_region
 from fcil_edge.storage.classes import SHARINGS, Sharing
 from fcil_edge.storage.extractor_cache import ExtractorSource
 from fcil_edge.teaching.results import Addition
@@ -46,6 +47,36 @@ def time_limit(value: object) -> float | None:
     """A `timeout`, with None for no limit."""
     limit = math.inf if value is None else seconds("timeout", value)
     return None if limit == math.inf else limit
+
+
+def frame_rate(value: object) -> float:
+    if isinstance(value, numbers.Real) and not value < 1e-6 and value <= 10**6:
+        return float(value)
+    raise InputError(f"fps must be a number of frames a second above 0, not {_shown(value)}.")
+
+
+def region(value: Any) -> Region | None:
+    if value is None:
+        return None
+    edges = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(edges, Sequence) and len(edges) == 4 and all(map(_is_share, edges)):
+        chosen = Region(*(abs(float(edge)) for edge in edges))  # -0.0 would give another hash.
+        if chosen.left < chosen.right and chosen.top < chosen.bottom:
+            return chosen
+    raise InputError(
+        "region must be left, top, right and bottom, as shares of the image from 0 to 1, with left "
+        "before right and top before bottom. The right half is (0.5, 0, 1, 1)."
+    )
+
+
+def images(given: object, part: object, bgr: object) -> Iterator[ImageSource]:
+    """One image or an iterable of them, lazily, each cut to the region `part`."""
+    chosen = region(part)
+    return (in_region(image, chosen) for image in as_images(given, bgr=flag("bgr", bgr)))
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not value < 0 and bool(value <= 1)
 
 
 def flag(name: str, value: object) -> bool:

@@ -1,7 +1,7 @@
 """The methods of `Device` that teach it, and that change or list what it was taught."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fcil_edge.inference.extractor import Extractor
@@ -49,18 +49,21 @@ class TeachingCalls(ABC):
         private: bool = False,
         addition: int | Addition | None = None,
         more: bool = False,
+        region: Sequence[float] | None = None,
         bgr: bool = False,
         timeout: float | None = EXTRACTOR_SECONDS,
     ) -> Learned:
         """Learn images. They are recognised here at once, and shared in the background.
 
         Args:
-            images: One image, or any iterable of them, which may be endless.
+            images: One image, or any iterable of them, which may be endless. A video file among
+                them gives ten frames a second, which are one subject. It needs the `video` extra.
             labels: One label for all, or one for each, in order.
             subject: Says that these images, and all others with it, show one thing: one view.
             private: Use them on this device only. Nothing of them ever leaves it.
             addition: That of an earlier call's result, to go on with it.
             more: Another call will go on with this addition, so do not share it before that.
+            region: Learn only this part of each image, as in `predict`.
             bgr: Arrays are in OpenCV's BGR order, not RGB.
             timeout: For fetching the extractor, if the device has none yet.
 
@@ -72,8 +75,9 @@ class TeachingCalls(ABC):
             LearnError: Some were unreadable, or are known as another class. The rest are learned.
             InputError: An argument cannot be used.
             StateError: The disk is full. What was learned before is kept.
+            MissingExtraError: There is a video file, and PyAV is not installed.
         """
-        source = self._teacher.images(self.extractor(timeout), images, labels, bgr)
+        source = self._teacher.images(self.extractor(timeout), images, labels, bgr, region)
         return self._teacher.learn(source, subject, private, addition, more)
 
     def learn_features(
@@ -101,6 +105,7 @@ class TeachingCalls(ABC):
         images: Images,
         label: Labels,
         *,
+        region: Sequence[float] | None = None,
         bgr: bool = False,
         timeout: float | None = EXTRACTOR_SECONDS,
     ) -> Changed:
@@ -111,6 +116,7 @@ class TeachingCalls(ABC):
         Args:
             images: As they were given to `learn`. Those that were never learned are left alone.
             label: One for all, or one for each.
+            region: As it was given to `learn`, since each region is an image of its own.
             bgr: As in `learn`.
             timeout: As in `learn`.
 
@@ -121,7 +127,7 @@ class TeachingCalls(ABC):
             ChangeError: Some were unreadable, or were shared by a release that did not record
                 groups. The rest are changed.
         """
-        source = self._teacher.images(self.extractor(timeout), images, label, bgr)
+        source = self._teacher.images(self.extractor(timeout), images, label, bgr, region)
         return self._teacher.change(source, relabel=True)
 
     def correct_features(
@@ -132,13 +138,18 @@ class TeachingCalls(ABC):
         return self._teacher.change(source, relabel=True)
 
     def unlearn(
-        self, images: Images, *, bgr: bool = False, timeout: float | None = EXTRACTOR_SECONDS
+        self,
+        images: Images,
+        *,
+        region: Sequence[float] | None = None,
+        bgr: bool = False,
+        timeout: float | None = EXTRACTOR_SECONDS,
     ) -> Changed:
         """Take images back, here and from the fleet. Any shared group of theirs is withdrawn whole.
 
         The arguments, the result and the errors are as in `correct`.
         """
-        source = self._teacher.images(self.extractor(timeout), images, NO_LABEL, bgr)
+        source = self._teacher.images(self.extractor(timeout), images, NO_LABEL, bgr, region)
         return self._teacher.change(source, relabel=False)
 
     def unlearn_features(

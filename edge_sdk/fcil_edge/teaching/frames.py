@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import ImageSource, fingerprint
+from fcil_edge.inference.region import Region, in_region
+from fcil_edge.inference.video import sources
 from fcil_proto.arrays import Floats
 from fcil_proto.errors import ImageError
 
@@ -16,15 +18,21 @@ _BATCH = 128
 """Frames in one transaction. Twice as many raise the peak of memory by a megabyte or two."""
 _STREAM_SECONDS = 2.0
 """Frames from a source of unknown length, such as a camera, are stored at least this often."""
+_VIDEO_SECONDS = 0.1
+"""A video file gives a frame this often. Those between are too like their neighbours to teach."""
 
 
 class Item(NamedTuple):
-    """One image of a call, before its features are known. `name` is its label."""
+    """One image of a call, before its features are known. `name` is its label.
+
+    The frames of a video file have its position, and a `subject` that follows from its content.
+    """
 
     position: int
     description: str
     hash: bytes
     name: str
+    subject: str | None = None
 
 
 class Frame(NamedTuple):
@@ -56,11 +64,13 @@ class ImageFrames:
         images: Iterator[ImageSource],
         names: Iterator[str],
         extractors: tuple[Extractor, Extractor | None],
+        region: Region | None,
         *,
         is_stream: bool,
     ) -> None:
         self._images, self._names, self.is_stream = images, names, is_stream
         self._extractor, self._other = extractors
+        self._region = region
 
     def frames(self, is_wanted: Callable[[Item], bool], failed: list[str]) -> Iterator[Frame]:
         waiting: deque[tuple[Item, dict[str, Floats]]] = deque()
@@ -68,12 +78,12 @@ class ImageFrames:
 
         def wanted_images() -> Iterator[ImageSource]:
             try:
-                for position, (image, name) in enumerate(zip(self._images, self._names)):  # noqa: B905
+                for position, (source, name) in enumerate(zip(self._images, self._names)):  # noqa: B905
                     try:
-                        item = Item(position, _describe(image, position), fingerprint(image), name)
-                        if is_wanted(item):
-                            waiting.append((item, self._in_other_space(image)))
-                            yield image
+                        for item, image in self._items(position, source, name):
+                            if is_wanted(item):
+                                waiting.append((item, self._in_other_space(image)))
+                                yield image
                     except ImageError as error:
                         failed.append(str(error))
             except Exception as error:  # The app's generator failed. What it gave is still used.
@@ -88,6 +98,17 @@ class ImageFrames:
                 yield Frame(item, {space: vector} | other)
         if stopped:
             raise stopped[0]
+
+    def _items(
+        self, position: int, source: ImageSource, name: str
+    ) -> Iterator[tuple[Item, ImageSource]]:
+        subject, wholes = _recording(source) if sources.is_video(source) else (None, [source])
+        for whole in wholes:
+            image = in_region(whole, self._region)
+            yield (
+                Item(position, _describe(source, position), fingerprint(image), name, subject),
+                image,
+            )
 
     def _in_other_space(self, image: ImageSource) -> dict[str, Floats]:
         return {self._other.info.space: self._other.embed([image])[0]} if self._other else {}
@@ -125,6 +146,16 @@ def in_batches(
     finally:
         if batch:
             store(batch)
+
+
+def _recording(source: ImageSource) -> tuple[str, Iterable[ImageSource]]:
+    """Return a video file's subject and frames. A file that is cut short gives none."""
+    sources.check_extra()
+    from fcil_edge.inference.video.files import VideoFile
+
+    video = VideoFile(source)
+    video.check_whole()
+    return f"video {video.digest()}", (pixels for _, pixels in video.frames(_VIDEO_SECONDS))
 
 
 def _describe(image: ImageSource, position: int) -> str:

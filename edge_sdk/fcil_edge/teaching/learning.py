@@ -64,6 +64,8 @@ class LearnCall:
         self._unreleased, self._released_at = 0, time.monotonic()
         self._clashes: list[tuple[Item, str | None]] = []
         """The items that were learned before, each with the other class that it had."""
+        self._last_refused: int | None = None
+        """The position of the last item that failed, so that a video file fails only once."""
         with store.transaction() as db:
             self._earlier_classes = counts.by_class(db, Counted.VIEWS, 0).keys()
 
@@ -83,6 +85,7 @@ class LearnCall:
             in_batches(frames, store, is_stream=source.is_stream)
         finally:
             self._release()
+        self._result.doubted = list(dict.fromkeys(self._result.doubted))  # A video's are equal.
         self._result.failed += _clash_messages(self._clashes, source)
         if self._result.failed:
             raise LearnError(self._result)
@@ -122,15 +125,20 @@ class LearnCall:
     def _report(self, item: Item, verdict: _Verdict, earlier_key: str | None) -> None:
         if verdict is _Verdict.NEW:
             self._result.learned += 1
-        elif verdict is _Verdict.OTHER_CLASS:
+        elif verdict not in (_Verdict.OTHER_CLASS, _Verdict.NOT_PRIVATE):
+            self._result.duplicates += 1
+        elif item.position != self._last_refused:
+            self._last_refused = item.position
+            self._refuse(item, verdict, earlier_key)
+
+    def _refuse(self, item: Item, verdict: _Verdict, earlier_key: str | None) -> None:
+        if verdict is _Verdict.OTHER_CLASS:
             self._clashes.append((item, earlier_key))
-        elif verdict is _Verdict.NOT_PRIVATE:
+        else:
             self._result.failed.append(
                 f"{item.description} has been shared already, so it cannot be private. To withdraw "
                 "it, use `unlearn`."
             )
-        else:
-            self._result.duplicates += 1
 
     def _store_batch(self, batch: list[Frame]) -> None:
         store = self._store
@@ -177,7 +185,7 @@ class LearnCall:
         new = again(frame, known)
         if known and known.key and self._is_one_class(known.key, new.key):
             new.key = known.key
-        new.subject = self._subject or new.subject
+        new.subject = self._subject or new.subject or frame.item.subject
         new.is_private |= self._private
         return new
 

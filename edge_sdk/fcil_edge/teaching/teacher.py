@@ -46,7 +46,10 @@ class Teacher:
             self._released = parts.last_id(db)
         self._on_taught()
 
-    def images(self, extractor: Extractor, images: Any, labels: Any, bgr: object) -> FrameSource:
+    def images(
+        self, extractor: Extractor, images: Any, labels: Any, bgr: object, region: object
+    ) -> FrameSource:
+        part = arguments.region(region)
         sources, count = (
             as_images(images, bgr=arguments.flag("bgr", bgr)),
             arguments.count_of(images),
@@ -56,7 +59,7 @@ class Teacher:
         self._note_scales(*extractors)
         # A list of labels shows that the images come to an end, even if they are a generator.
         has_end = count is not None or (isinstance(labels, Sized) and not isinstance(labels, str))
-        return ImageFrames(sources, names, extractors, is_stream=not has_end)
+        return ImageFrames(sources, names, extractors, part, is_stream=not has_end)
 
     def features(
         self, extractor: Extractor, features: Any, labels: Any, paired: Any = None

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
@@ -12,6 +13,7 @@ from fcil_edge import Device
 from fcil_edge.cli.main import main
 from fcil_export.cli import main as export
 from support import samples, write_classes
+from video_support import scene, story, write_video
 
 pytestmark = pytest.mark.fcil_fleet(1)
 
@@ -42,6 +44,25 @@ def test_a_mistake_is_corrected_and_a_class_is_taken_back(edge, fcil_fleet, tmp_
     progress = json.loads(edge("progress --json"))
     assert {name: about["needed"] for name, about in progress.items()} == {"cat": 0, "owl": 2}
     assert ["owl", "3", "3", "0", "2", "blended"] in map(str.split, edge("progress").splitlines())
+
+
+def test_a_clip_is_learned_and_a_region_is_watched(edge, monkeypatch):
+    for label in "cat", "dog":
+        write_video(f"{label}.mp4", [scene(label, seed) for seed in range(20)])
+        assert "Learned 20 images" in edge(f"learn {label}.mp4 --label {label} --offline")
+    with pytest.raises(SystemExit, match="needs --label"):
+        edge("learn cat.mp4")
+    frames = [np.hstack([scene("dog"), right]) for right in story(("cat", 1), ("dog", 1))]
+    write_video("belt.mp4", frames)
+    events = list(map(json.loads, edge("watch belt.mp4 --json --region 0.5 0 1 1").splitlines()))
+    assert [(e["label"], e["unknown"], e["time"]) for e in events] == [
+        ("cat", False, 0.8),
+        ("dog", False, 1.8),
+    ]
+    monkeypatch.setenv("FCIL_SOURCE", "belt.mp4")
+    assert edge("watch --region 0 0 0.5 1").startswith("0.8 s: dog ")
+    Image.fromarray(frames[0]).save("frame.png")
+    assert "frame.png: cat" in edge("predict frame.png --region 0.5 0 1 1")
 
 
 def test_additions_and_sharing_need_no_images(edge, fcil_fleet, tmp_path):

@@ -1,12 +1,17 @@
+import io
 import json
 from dataclasses import asdict
 
 import jsonschema
+import numpy as np
 import pytest
+from PIL import Image
 
+from fcil_edge import Device
 from fcil_edge.service.operations import OPERATIONS
-from service_support import FORM, Client, form, photos
+from service_support import FORM, Client, form, photos, served
 from support import samples
+from video_support import scene, write_video
 
 
 def test_a_prediction_is_the_sdks(client, alone):
@@ -22,6 +27,28 @@ def test_a_prediction_is_the_sdks(client, alone):
     assert reply["label"] == "dog"
     among = client.upload("predict", [image], classes=["cat", "owl"]).json
     assert {item["label"] for item in among["top"]} == {"cat", "owl"}
+
+
+def test_a_region_and_a_video_file(client):
+    frames = [np.hstack([scene("cat", seed), scene("dog", seed)]) for seed in range(8)]
+    clip = write_video(io.BytesIO(), frames, format="mp4").getvalue()
+    assert client.send("POST", "/v1/learn?label=cat&region=0,0,0.5,1", clip).json["learned"] == 8
+    right = ["0.5", "0", "1", "1"]
+    assert client.upload("learn", [clip], label="dgo", region=right).json["similar"] == 7
+    assert client.upload("correct", [clip], label="dog", region=right).json["changed"] == 8
+    Image.fromarray(frames[0]).save(photo := io.BytesIO(), "PNG")
+    assert client.upload("predict", [photo.getvalue()], region=right).json["label"] == "dog"
+    assert client.upload("unlearn", [clip], region=right).json["changed"] == 8
+    for wrong in "left", "0,0,1", "0,0,2,nan":
+        reply = client.upload("predict", [photo.getvalue()], region=wrong).json
+        assert (reply["error"], reply["message"][:14]) == ("bad_input", "region must be")
+
+
+def test_the_status_has_the_devices_epsilon(client, tmp_path, tiny_file):
+    assert client.get("status")["epsilon"] is None
+    folder = tmp_path / "strict"
+    with Device(folder, extractor=tiny_file, epsilon=4) as device, served(device, folder) as strict:
+        assert strict.get("status")["epsilon"] == 4
 
 
 def test_what_is_taught_reaches_the_fleet_and_can_be_taken_back(member, fleet):

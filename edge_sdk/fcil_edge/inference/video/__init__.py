@@ -1,0 +1,1 @@
+"""Video through PyAV. Only `sources` may be imported without the `video` extra."""

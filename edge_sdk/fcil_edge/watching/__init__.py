@@ -1,0 +1,1 @@
+"""Watching a stream: which frames to look at, and when the answer has changed."""
