@@ -1,7 +1,7 @@
 """What is wrong with a fleet, and what to type to mend it. The command and the page share it."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -72,6 +72,7 @@ class Advice:
                 self._dispute(item, (item.class_name, item.looks_like) in merged)
                 for item in status.disputes
             ),
+            *self._with_the_upgrade(status.unpaired),
             *self._with_pieces(status),
             *self._with_devices(status),
         ]
@@ -124,6 +125,24 @@ class Advice:
             return Problem(parts, remedies)
         remedies.append(Remedy("If they are wrong", self.command("drop", *options, "--set-aside")))
         return Problem(parts, remedies)
+
+    def _with_the_upgrade(self, unpaired: list[Portion]) -> Iterator[Problem]:
+        if not unpaired:
+            return
+        parts = ["The upgrade waits for a sound map, since these classes depend on it: "]
+        parts += _some_of(item.class_name for item in unpaired)
+        if not unpaired[0].device:
+            parts[-1] += " In a masked fleet, only new images are paired."
+            older = "--before-task", str(max(item.last_task for item in unpaired) + 1)
+            when = "Once they are taught anew, to see what dropping the older data would cost"
+            yield Problem(parts, [Remedy(when, self.command("drop", *older, "--dry-run"))])
+            return
+        parts[-1] += " It needs none once these devices have learned their images again: "
+        parts += _some_of(item.device_name for item in unpaired)
+        first = unpaired[0]
+        options = f"--device={first.device[:12]}", f"--class={first.class_name}"
+        when = "If the images are gone, to give up the largest part"
+        yield Problem(parts, [Remedy(when, self.command("drop", *options))])
 
     def _with_pieces(self, status: Status) -> Iterator[Problem]:
         privacy = status.privacy
@@ -181,3 +200,10 @@ class Advice:
                 0, Remedy("Give it an extractor", self.command("upgrade", "--extractor", "FILE"))
             )
         return steps
+
+
+def _some_of(names: Iterable[str]) -> list[str]:
+    """The first few distinct names as one part of a problem, and then the end of the sentence."""
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MOST_SUSPECTS
+    return [", ".join(distinct[:_MOST_SUSPECTS]), f" and {more:,} more." if more > 0 else "."]

@@ -3,9 +3,9 @@
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.store import access, classes, edits
+from fcil_aggregator.store import access, classes, edits, fleet, sums
 from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, State
-from fcil_aggregator.store.schema import ledger
+from fcil_aggregator.store.schema import ledger, means
 
 
 class Portion(msgspec.Struct):
@@ -25,11 +25,14 @@ class Portion(msgspec.Struct):
     """In a masked fleet: the views of other pieces that go, or return, with these."""
 
 
-def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Portion]:
+def portions(
+    db: sa.Connection, *conditions: sa.ColumnElement[bool], by_device: bool = True
+) -> list[Portion]:
     """The largest first. What is set aside is counted apart from the rest."""
-    key = ledger.c.device, ledger.c.class_id
+    owner = [ledger.c.device] if by_device else []
     query = sa.select(
-        *key,
+        ledger.c.device if by_device else sa.literal("").label("device"),
+        ledger.c.class_id,
         sa.func.max(ledger.c.looks_like),
         sa.func.min(ledger.c.state),
         sa.func.sum(ledger.c.images),
@@ -38,7 +41,7 @@ def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Por
         sa.func.max(ledger.c.task),
     )
     query = query.where(ledger.c.class_id != NO_CLASS, *conditions)
-    rows = db.execute(query.group_by(*key, IS_SET_ASIDE)).all()
+    rows = db.execute(query.group_by(*owner, ledger.c.class_id, IS_SET_ASIDE)).all()
     names = {row.id: row.name for row in classes.rows(db).values()} if rows else {}
     devices = access.device_names(db, {row.device for row in rows})
     found = [
@@ -50,6 +53,14 @@ def portions(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Por
 
 def left_out(db: sa.Connection, *states: State) -> list[Portion]:
     return portions(db, IS_LEFT_OUT, ledger.c.state.in_(states))
+
+
+def unpaired(db: sa.Connection, space: str) -> list[Portion]:
+    """The kept groups that have no mean in `space`. A masked fleet's batches have no one device."""
+    has_mean = sa.exists().where(means.c.seq == ledger.c.seq, means.c.space == space)
+    in_need = ledger.c.class_id.in_(sums.classes_outside(db, space))
+    conditions = in_need, ledger.c.state == State.KEPT, ~has_mean
+    return portions(db, *conditions, by_device=not fleet.read(db).is_masked)
 
 
 class GroupSelection:

@@ -3,20 +3,21 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.admin import batch_repair, privacy
 from fcil_aggregator.admin import quality as qualities
-from fcil_aggregator.admin.portions import Portion, left_out
+from fcil_aggregator.admin.portions import Portion, left_out, unpaired
 from fcil_aggregator.admin.privacy import Privacy
 from fcil_aggregator.admin.quality import Quality
 from fcil_aggregator.store import classes, cluster, entries, fleet, presence, schema
 from fcil_aggregator.store import heads as stored_heads
 from fcil_aggregator.store.fleet import FleetRow
 from fcil_aggregator.store.groups import SET_ASIDE, State
+from fcil_aggregator.upgrade import moving
 from fcil_learning.evaluation.quality import Estimate
 from fcil_proto.meter import Bytes
 
@@ -65,6 +66,7 @@ class Status(msgspec.Struct):
     privacy: Privacy
     space: str | None
     upgrade: str | None
+    unpaired: list[Portion]
     task: int
     task_state: str
     round: int | None
@@ -87,8 +89,21 @@ class Status(msgspec.Struct):
     bytes_by_task: dict[int, Bytes]
 
 
-def read(db: sa.Connection, quality: Quality | None = None) -> Status:
-    """`quality` is read too, unless the caller still has it."""
+class Survey(NamedTuple):
+    """What takes longest to read. It changes only with the ledger and the head."""
+
+    quality: Quality
+    unpaired: list[Portion]
+
+
+def survey(db: sa.Connection) -> Survey:
+    space = moving.awaited_space(db)
+    return Survey(qualities.read(db), unpaired(db, space) if space else [])
+
+
+def read(db: sa.Connection, surveyed: Survey | None = None) -> Status:
+    """The ledger is surveyed too, unless the caller still has that."""
+    surveyed = surveyed or survey(db)
     row, files, registry = fleet.read(db), fleet.extractors(db), classes.rows(db)
     reports = cluster.reports(db, time.time())
     total = sum((report.traffic.total for report in reports), Bytes())
@@ -101,6 +116,7 @@ def read(db: sa.Connection, quality: Quality | None = None) -> Status:
         privacy=privacy.read(db),
         space=files[row.extractor].space if row.extractor in files else None,
         upgrade=row.upgrade_note if row.upgrade else None,
+        unpaired=surveyed.unpaired,
         task=row.task,
         task_state=_task_state(db, row),
         round=next((report.round for report in reports if report.round is not None), None),
@@ -108,7 +124,7 @@ def read(db: sa.Connection, quality: Quality | None = None) -> Status:
         online=presence.count(db, row.task)[0] if reports else 0,
         classes={about.name: {"samples": about.images} for about in in_use},
         views={about.name: about.views for about in in_use},
-        quality=quality or qualities.read(db),
+        quality=surveyed.quality,
         disputes=left_out(db, *SET_ASIDE),
         dropped=batch_repair.dropped(db) if row.is_masked else left_out(db, State.DROPPED),
         suggested_merges=[

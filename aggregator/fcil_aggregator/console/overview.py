@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import sqlalchemy as sa
 
-from fcil_aggregator.admin import quality, status
+from fcil_aggregator.admin import status
 from fcil_aggregator.admin.advice import Advice, Problem, Remedy
 from fcil_aggregator.admin.status import DeviceStatus, Status
 from fcil_aggregator.store import audit, fleet
@@ -28,14 +28,14 @@ class Overview(msgspec.Struct):
 
 
 class OverviewReader:
-    """Quality takes longest to read, so it is kept until the ledger changes."""
+    """It keeps its survey of the ledger until that changes."""
 
     def __init__(self, state: Path) -> None:
         self.advice = Advice(state.resolve())
-        self._quality: tuple[object, quality.Quality] | None = None
+        self._survey: tuple[object, status.Survey] | None = None
 
     def status(self, db: sa.Connection) -> Status:
-        row, kept = fleet.read(db), self._quality
+        row, kept = fleet.read(db), self._survey
         key = (
             row.summed,
             row.learned,
@@ -46,7 +46,7 @@ class OverviewReader:
             row.upgrade,
         )
         if kept is None or kept[0] != key:
-            kept = self._quality = key, quality.read(db)
+            kept = self._survey = key, status.survey(db)
         return status.read(db, kept[1])
 
     def overview(self, db: sa.Connection, link_expires: float) -> Overview:

@@ -1,5 +1,6 @@
 """A bounded sample of one class's groups, in the fleet's feature space."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from fcil_aggregator.store import groups, maps, sums
+from fcil_aggregator.store import fleet, groups, maps, sums
 from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, Spaces, State
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.heads.statistics import CLASS_SAMPLE, ClassTotal
@@ -64,6 +65,8 @@ class FleetSpace:
     def __init__(self, db: sa.Connection, file: ExtractorFile, scaling: Scaling | None) -> None:
         self._db, self._file, self._scaling = db, file, scaling
         self._routes: dict[str, maps.Route] = {}
+        self._dims = {known.space: known.dim for known in fleet.extractors(db).values()}
+        self._steps = {space: len(way) for space, way in maps.routes(db, file.space).items()}
 
     def table(self, some: Sequence[Group]) -> ClassGroups:
         rows_by_source = defaultdict(list)
@@ -88,9 +91,9 @@ class FleetSpace:
         return ClassTotal(mean, sum(views)), float(np.average(uncertainties, weights=views))
 
     def _source(self, spaces: Spaces) -> str:
-        """Which of a group's means to read: that in the fleet's space, or else its first."""
-        file = self._file
-        return file.space if (file.space, file.dim) in spaces else spaces[0][0]
+        """Which of a group's means to read: the one that takes the fewest maps, or none."""
+        usable = (space for space, dim in spaces if self._dims.get(space) == dim)
+        return min(usable, key=lambda space: self._steps.get(space, math.inf), default=spaces[0][0])
 
     def _translated(self, source: str, means: Floats) -> tuple[Floats, float]:
         if source == self._file.space:

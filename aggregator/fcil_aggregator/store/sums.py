@@ -70,11 +70,16 @@ def _read(db: sa.Connection, condition: sa.ColumnElement[bool]) -> dict[Kind, tu
     """The views and the sum of each kind."""
     found = {}
     for row in db.execute(sa.select(sums).where(condition)):
+        spaces = _decode_spaces(row.spaces)
         with decoding("sum"):
-            spaces = msgspec.json.decode(row.spaces, type=Spaces)
             total = np.frombuffer(row.total, "<i8").reshape(sum(dim for _, dim in spaces))
         found[Kind(row.class_id, spaces)] = row.views, total
     return found
+
+
+def _decode_spaces(text: str) -> Spaces:
+    with decoding("sum"):
+        return msgspec.json.decode(text, type=Spaces)
 
 
 def catch_up(db: sa.Connection, before: int) -> bool:
@@ -97,6 +102,12 @@ def totals(db: sa.Connection, class_id: int) -> list[Total]:
         means = np.split(joined, np.cumsum(dims[:-1], dtype=int))
         found.append(Total(spaces, dict(zip(names, means, strict=True)), views))
     return found
+
+
+def classes_outside(db: sa.Connection, space: str) -> set[int]:
+    """The classes with a kept group that has no mean in `space`, so that a map must carry it."""
+    rows = db.execute(sa.select(sums.c.class_id, sums.c.spaces))
+    return {class_id for class_id, spaces in rows if space not in dict(_decode_spaces(spaces))}
 
 
 def count_classes(db: sa.Connection) -> int:

@@ -1,4 +1,4 @@
-"""Beginning an upgrade, moving the fleet once there is a map, and going back.
+"""Beginning an upgrade, moving the fleet once it can, and going back.
 
 The ledger keeps each group in the space that it was made in, and maps translate the groups
 whenever a head is made. So a move is one transaction, and so is going back.
@@ -6,7 +6,7 @@ whenever a head is made. So a move is one transaction, and so is going back.
 
 import sqlalchemy as sa
 
-from fcil_aggregator.store import access, audit, fleet, ledger, maps
+from fcil_aggregator.store import access, audit, fleet, ledger, maps, sums
 from fcil_aggregator.store.database import Database
 from fcil_aggregator.store.fleet import Stage
 from fcil_aggregator.upgrade import pairs
@@ -79,7 +79,7 @@ def roll_back(db: sa.Connection) -> str:
 
 
 def advance(database: Database) -> None:
-    """Move once the closed tasks hold enough paired groups; after that, fit a better map."""
+    """Move once the map is sound, or no class depends on it. While one does, fit better maps."""
     with database.snapshot() as db:
         row, files = fleet.read(db), fleet.extractors(db)
         has_moved = row.stage is Stage.REFINE
@@ -89,13 +89,15 @@ def advance(database: Database) -> None:
         if has_moved:
             old, new = new, old
         paired = pairs.read(db, old.space, new.space)
+        needs_map = bool(sums.classes_outside(db, new.space))
         last = maps.route(db, old.space, new.space).uncertainty if has_moved else 1.0
     if paired is None:
         return
     uncertainty = feature_map.uncertainty(*paired.source.shape)
-    if has_moved and uncertainty > max(_WORTH_REFITTING * last, _SETTLED_UNCERTAINTY):
+    is_finished = row.stage is Stage.MOVE or not needs_map or uncertainty <= _SETTLED_UNCERTAINTY
+    if has_moved and not is_finished and uncertainty > _WORTH_REFITTING * last:
         return
-    fit = pairs.fit(paired)
+    fit = pairs.fit(paired, must_be_sound=needs_map)
     with database.write() as db:
         if _grounds(fleet.read(db)) != _grounds(row):
             return
@@ -106,10 +108,18 @@ def advance(database: Database) -> None:
         fleet.serve_extractor(db, new.sha256)
         progress = f"from {len(paired.sizes)} paired groups"
         if not has_moved:
-            audit.record(db, audit.Actor.AGGREGATOR, "moved to the new extractor", progress)
-        if row.stage is not Stage.MOVE and uncertainty > _SETTLED_UNCERTAINTY:
+            detail = progress if needs_map else f"{progress}; no class depends on the map"
+            audit.record(db, audit.Actor.AGGREGATOR, "moved to the new extractor", detail)
+        if not is_finished:
             note = f"moved; refining the calibration, {progress} so far"
             fleet.update(db, upgrade=old.sha256, upgrade_note=note, stage=Stage.REFINE)
+
+
+def awaited_space(db: sa.Connection) -> str | None:
+    """The space that the fleet is moving to, if it has not moved yet."""
+    row = fleet.read(db)
+    is_waiting = row.upgrade and row.stage is not Stage.REFINE
+    return fleet.extractors(db)[row.upgrade or ""].space if is_waiting else None
 
 
 def _grounds(row: fleet.FleetRow) -> tuple[object, ...]:
@@ -118,11 +128,12 @@ def _grounds(row: fleet.FleetRow) -> tuple[object, ...]:
 
 def refit(db: sa.Connection) -> bool:
     """Fit every map again from what the ledger now holds. False if one had to stay as it was."""
-    is_whole = True
+    is_whole, file = True, fleet.extractors(db).get(fleet.read(db).extractor or "")
+    needs_map = bool(file and sums.classes_outside(db, file.space))
     for source, target in maps.edges(db):
         if source < target:
             paired = pairs.read(db, source, target)
-            if fitted := paired and pairs.fit(paired).maps:
+            if fitted := paired and pairs.fit(paired, must_be_sound=needs_map).maps:
                 _save(db, source, target, fitted)
             is_whole &= bool(fitted)
     return is_whole

@@ -39,20 +39,23 @@ class Fit(NamedTuple):
 def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
     """A fair sample of the kept groups that heads read. None if there are none."""
     dims = {file.space: file.dim for file in fleet.extractors(db).values()}
+    both = {(space, dims[space]) for space in (source, target)}
     names = {row.id: row.name for row in classes.rows(db).values()}
+    other = means.alias()
     usable = sa.select(ledger).where(
         ledger.c.seq == means.c.seq,
-        sa.text("NOT is_first"),  # As the partial index has it.
+        sa.text("NOT means.is_first"),  # As the partial index has it.
         ledger.c.state == State.KEPT,
         ledger.c.class_id != NO_CLASS,
         ledger.c.seq <= fleet.read(db).summed,
     )
-    found: list[groups.Group] = []
+    by_seq: dict[int, groups.Group] = {}
     for first, second in (source, target), (target, source):
-        query = usable.where(ledger.c.space == first, means.c.space == second)
+        has_first = sa.exists().where(other.c.seq == ledger.c.seq, other.c.space == first)
+        query = usable.where(means.c.space == second, has_first)
         some = groups.fetch(db, query.order_by(ledger.c.rank).limit(_MOST_GROUPS))
-        found += (group for group in some if (second, dims[second]) in group.spaces)
-    found = sorted(found, key=lambda group: (group.rank, group.mean))[:_MOST_GROUPS]
+        by_seq |= {group.seq: group for group in some if both <= set(group.spaces)}
+    found = sorted(by_seq.values(), key=lambda group: (group.rank, group.mean))[:_MOST_GROUPS]
     if not found:
         return None
     return Pairs(
@@ -66,7 +69,8 @@ def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
     )
 
 
-def fit(pairs: Pairs) -> Fit:
+def fit(pairs: Pairs, *, must_be_sound: bool) -> Fit:
+    """Unless they `must_be_sound`, there are always maps, however rough."""
     source, target, sizes, labels, devices, tasks, least_classes = pairs
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label).tolist()
@@ -74,10 +78,10 @@ def fit(pairs: Pairs) -> Fit:
         sizes[rows] = np.minimum(*map(believed_views, tables))
     # A sole owner's claim cannot be checked, so no group outweighs the usual one by much.
     sizes = np.minimum(sizes, 4 * np.median(sizes))
-    if labels.max() + 1 < least_classes:
+    if must_be_sound and labels.max() + 1 < least_classes:
         return Fit(None, f"calibrating: it needs paired groups of {least_classes} classes")
     there = feature_map.fit(source, target, sizes, labels)
-    if there.is_sound(len(sizes)):
+    if there.is_sound(len(sizes)) or not must_be_sound:
         return Fit((there, feature_map.fit(target, source, sizes, labels)))
     if len(sizes) < there.needed:
         return Fit(None, f"calibrating: {len(sizes)} of the {there.needed} paired groups it needs")

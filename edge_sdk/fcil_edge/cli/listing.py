@@ -60,6 +60,9 @@ def progress(arguments: Namespace) -> None:
         ]
         print_table(["Class", "Images", "Views", "Shared views", "Views needed", "Sharing"], rows)
         print_left_out(item for own in classes.values() for item in own.left_out)
+        for name, own in classes.items():
+            if own.learn_again:
+                print(printable(f"{name}: learn {own.learn_again} images again, for the upgrade."))
 
 
 def additions(arguments: Namespace) -> None:

@@ -17,6 +17,10 @@ from fcil_edge.storage.vectors import Owner
 
 ANY_USE = f"use IN ({', '.join(f'{use:d}' for use in Use)})"
 """Lets a query use the columns of an index that follow `use`."""
+_HAS_SPACE = (
+    "EXISTS (SELECT 1 FROM vectors WHERE owner = coalesce(pool, id) AND space = ? AND "
+    f"kind = CASE WHEN pool IS NULL THEN {Owner.PART:d} ELSE {Owner.POOL:d} END)"
+)
 
 
 class Part(NamedTuple):
@@ -111,17 +115,20 @@ def groups_of_class(db: sqlite3.Connection, key: str) -> list[int]:
     return column(db, query, key)
 
 
-def any_only_in(db: sqlite3.Connection, key: str, use: Use | None, old: str, new: str) -> bool:
-    """Whether a part of the class, with `use` if that is given, has `old` but not `new`."""
-    has_space = (
-        "EXISTS (SELECT 1 FROM vectors WHERE owner = coalesce(pool, id) AND space = ? AND "
-        f"kind = CASE WHEN pool IS NULL THEN {Owner.PART:d} ELSE {Owner.POOL:d} END)"
-    )
-    query = (
-        "SELECT 1 FROM parts WHERE class = ? AND use = coalesce(?, use) AND "
-        f"{has_space} AND NOT {has_space}"
-    )
-    return bool(scalar(db, query, key, use, old, new))
+def any_only_in(db: sqlite3.Connection, key: str, uses: Sequence[Use], old: str, new: str) -> bool:
+    """Whether a part of the class, with one of these uses, has the space `old` but not `new`."""
+    query = f"SELECT 1 FROM parts WHERE {_lacking_space(uses)} AND {_HAS_SPACE}"
+    return bool(scalar(db, query, key, new, old))
+
+
+def images_lacking(db: sqlite3.Connection, key: str, uses: Sequence[Use], space: str) -> int:
+    """The known images of the class, with one of these uses, that have no features in `space`."""
+    query = f"SELECT sum(traced) FROM parts WHERE {_lacking_space(uses)}"
+    return int(scalar(db, query, key, space) or 0)
+
+
+def _lacking_space(uses: Sequence[Use]) -> str:
+    return f"class = ? AND use IN ({', '.join(f'{use:d}' for use in uses)}) AND NOT {_HAS_SPACE}"
 
 
 def settle_use(db: sqlite3.Connection, condition: str, *arguments: object, is_open: bool) -> None:

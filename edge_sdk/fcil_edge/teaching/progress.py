@@ -9,6 +9,7 @@ from fcil_edge.storage.counts import Count, Counted
 from fcil_edge.storage.held import Choice
 from fcil_edge.storage.records import GroupState, Use
 from fcil_edge.storage.store import DeviceStore
+from fcil_edge.teaching import spaces
 from fcil_edge.teaching.results import LeftOut, Progress, Synced, Withdrawal
 from fcil_proto.names import name_key
 
@@ -77,7 +78,7 @@ def progress(store: DeviceStore, floor: int, *, own_labels: bool = False) -> dic
         labels: defaultdict[str, list[str]] = defaultdict(list)
         for key, name in names.items():
             labels[name_key(name)].append(key)
-        found = {}
+        found, outdated = {}, spaces.images_to_learn_again(store, db)
         for listed, keys in sorted(labels.items()):
             name, sharing = names[keys[0]], own[keys[0]].sharing
             is_open, alias = store.is_open_class(sharing), store.current_name(name)
@@ -96,6 +97,7 @@ def progress(store: DeviceStore, floor: int, *, own_labels: bool = False) -> dic
                 left_out=tuple(left_out[listed]),
                 sharing=sharing,
                 fleet_name="" if name_key(alias) == listed else alias,
+                learn_again=sum(outdated[key] for key in keys),
             )
     return found
 

@@ -198,6 +198,8 @@ class Progress:
         left_out: As in `Synced`, for this class.
         sharing: `private`, `blended` or `open`.
         fleet_name: What the fleet calls it, if that is not the name that it is listed by.
+        learn_again: Its images that the app should learn again, or replace with new ones, since
+            they have no features under the fleet's newest extractor.
     """
 
     views: int
@@ -209,3 +211,4 @@ class Progress:
     left_out: tuple[LeftOut, ...] = ()
     sharing: Sharing = "blended"
     fleet_name: str = ""
+    learn_again: int = 0

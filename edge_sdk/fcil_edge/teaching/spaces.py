@@ -5,6 +5,7 @@ them, and the app gives exact ones by learning its images again.
 """
 
 import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -94,17 +95,36 @@ def space_to_map(store: DeviceStore) -> str | None:
         return None
     with store.transaction() as db:
         unmapped = [space for space in plan.spaces[1:] if not _map(db, space, head.space)]
-        if not unmapped:
-            return None
-        in_head = set(map(store.current_key, head.names))
-        lacking = {key for key in classes.read_all(db) if store.current_key(key) not in in_head}
-        private = counts.by_class(db, Counted.USE, Use.PRIVATE).keys()
+        own = _own_uses(store, db) if unmapped else {}
         for space in unmapped:
-            for key in lacking | private:
-                use = None if key in lacking else Use.PRIVATE
-                if parts.any_only_in(db, key, use, space, head.space):
-                    return space
+            if any(parts.any_only_in(db, key, own[key], space, head.space) for key in own):
+                return space
     return None
+
+
+def _own_uses(store: DeviceStore, db: sqlite3.Connection) -> dict[str, list[Use]]:
+    """By class, the uses of the images that the fleet's head does not stand for."""
+    head = store.usable_head
+    in_head = set(map(store.current_key, head.names if head else ()))
+    lacking = (key for key in classes.read_all(db) if store.current_key(key) not in in_head)
+    private = counts.by_class(db, Counted.USE, Use.PRIVATE)
+    return {key: [Use.PRIVATE] for key in private} | {key: list(Use) for key in lacking}
+
+
+def images_to_learn_again(store: DeviceStore, db: sqlite3.Connection) -> Counter[str]:
+    """By class, those that lack the newest extractor's features, and are worth learning again.
+
+    They are the device's own, which it can only translate, and during an upgrade its shared ones.
+    """
+    plan = store.fleet.plan
+    if plan is None or (plan.new_space is None and len(plan.spaces) < 2):
+        return Counter()
+    uses = defaultdict(list, _own_uses(store, db))
+    if plan.new_space and store.identity.helper is None:  # A piece is never paired.
+        for key in classes.read_all(db):
+            uses[key] += Use.GROUPED, Use.HELD
+    space = plan.new_space or store.fleet.space or ""
+    return Counter({key: parts.images_lacking(db, key, uses[key], space) for key in uses})
 
 
 def save_map(store: DeviceStore, source: str, translation: Translation) -> None:

@@ -1,8 +1,11 @@
+import shlex
+
 import msgspec
 import numpy as np
 import onnx
 import pytest
 
+from fcil_aggregator.cli import main
 from fcil_edge import ExtractorError, InputError
 from fcil_fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
@@ -79,6 +82,48 @@ def test_old_classes_cross_a_restart_a_sleeper_and_a_rollback(fcil_fleet, new_fi
     fleet.sync()
     assert dim(fleet[0]) == 64
     assert names_all(fleet, 0, [*OLD, "asleep", "latest"])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 5])
+def test_a_map_from_very_few_groups_is_rough_but_in_range(groups):
+    rng = np.random.default_rng(groups)
+    source, target = (rng.random((groups, dim), "f4") for dim in (8, 5))
+    for classes in np.zeros(groups, int), np.arange(groups):
+        fitted = feature_map.fit(source, target, np.full(groups, 5, "f4"), classes)
+        assert np.abs(rng.random((20, 8)) @ fitted.matrix + fitted.offset).max() < 10
+        assert not fitted.is_sound(groups)
+
+
+@pytest.mark.fcil_fleet(2)
+def test_a_small_fleet_moves_once_no_class_depends_on_the_map(fcil_fleet, new_file, run, tmp_path):
+    fleet, photos = fcil_fleet, {name: fcil_fleet.images(name) for name in OLD}
+
+    def learn_all():
+        with fleet.task():
+            for name, own in photos.items():
+                fleet[0].learn(own, name)
+
+    learn_all()
+    fleet.teach(1, "lost")
+    fleet.upgrade(new_file)
+    assert len(fleet.status().unpaired) == 5
+    learn_all()
+    (waiting,) = fleet.status().unpaired
+    assert (waiting.device_name, waiting.class_name, dim(fleet[0])) == ("device-1", "lost", 64)
+    problem, remedy = run("status").splitlines()[-2:]
+    assert "depend on it: lost." in problem
+    assert problem.endswith("again: device-1.")
+    main(shlex.split(remedy.partition(": aggregator ")[2]))
+    fleet.sync()
+    assert (dim(fleet[1]), fleet.status().upgrade, fleet.status().unpaired) == (80, None, [])
+    assert names_all(fleet, 1, OLD)
+
+    (tmp_path / "third.onnx").write_bytes(tiny_extractor(72))
+    fleet.upgrade(tmp_path / "third.onnx")
+    learn_all()
+    assert dim(fleet[1]) == 72
+    assert names_all(fleet, 1, OLD)
+    assert fleet.operator.forget("device-1").is_whole
 
 
 def test_a_map_that_would_lose_the_old_classes_is_not_used(new_file, tmp_path):

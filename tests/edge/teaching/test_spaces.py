@@ -68,6 +68,7 @@ def test_what_a_sleeper_kept_to_itself_crosses_into_the_new_space(fcil_fleet, ne
     sleeper.learn(images("few", 3), "few")
     sleeper.learn(images("me", 3), "me", private=True)
     sleeper.sync()
+    fcil_fleet.teach(0, "old")  # It depends on the map, so pairing goes on after the move.
     fcil_fleet.cut(1)
     fcil_fleet.upgrade(new_file)
     teach_many(fcil_fleet, 0)
@@ -94,3 +95,27 @@ def test_half_made_pairs_are_deleted_when_the_upgrade_is_called_off(fcil_fleet, 
     fcil_fleet.teach(0, "dog", count=2)
     assert stored(fcil_fleet.device_state(0), HALF_MADE_PAIRS) == [(0,)]
     assert samples(fcil_fleet) == {"cat": 5, "dog": 5}
+
+
+def test_progress_says_what_to_learn_again_before_and_after_a_move(fcil_fleet, new_file):
+    def outdated():
+        return {name: own.learn_again for name, own in device.progress().items() if own.learn_again}
+
+    device = fcil_fleet[0]
+    photos = {name: images(name, 5) for name in ("cat", "me", "withdrawn")}
+    for name, own in photos.items():
+        device.learn(own, name, private=name == "me")
+    fcil_fleet.sync()
+    device.unlearn(photos["withdrawn"].pop())
+    assert outdated() == {}
+    fcil_fleet.upgrade(new_file)
+    assert outdated() == {"cat": 5, "me": 5, "withdrawn": 4}
+    device.learn(photos.pop("cat"), "cat")
+    fcil_fleet.sync()
+    assert (device.extractor().info.dim, outdated()) == (80, {"me": 5, "withdrawn": 4})
+    assert device.classes == ["cat", "me", "withdrawn"]
+    assert device.traffic.messages["translate"] == 1
+    for name, own in photos.items():
+        device.learn(own, name, private=name == "me")
+        assert device.predict(images(name, 1, seed=1)[0]).label == name
+    assert outdated() == {}

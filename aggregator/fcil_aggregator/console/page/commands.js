@@ -9,6 +9,11 @@ function quoted(word) {
   return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;
 }
 
+/** In a masked fleet, a portion may be of a whole class. */
+function optionsFor({ device, class: name }) {
+  return [...(device ? [`--device=${device}`] : []), `--class=${name}`];
+}
+
 /** The commands that concern one row of a table. Those for problems come from the aggregator. */
 export class Commands {
   #state;
@@ -32,9 +37,12 @@ export class Commands {
     ];
   }
 
-  forDropped(portion) {
-    const options = [`--device=${portion.device}`, `--class=${portion.class}`];
-    return [this.#remedy("To take it in again", "aggregator", "accept", ...options)];
+  forPortion(portion) {
+    return this.#dropping(...optionsFor(portion));
+  }
+
+  forLeftOut(portion) {
+    return [this.#remedy("To take it in again", "aggregator", "accept", ...optionsFor(portion))];
   }
 
   forHead(version) {
@@ -50,11 +58,11 @@ export class Commands {
     ];
   }
 
-  #dropping(option) {
+  #dropping(...options) {
     return [
-      this.#remedy("To see what its data is", "aggregator", "drop", option, "--dry-run"),
-      this.#remedy("To leave its data out of heads", "aggregator", "drop", option),
-      this.#remedy("To take in what was dropped or set aside", "aggregator", "accept", option),
+      this.#remedy("To see what its data is", "aggregator", "drop", ...options, "--dry-run"),
+      this.#remedy("To leave its data out of heads", "aggregator", "drop", ...options),
+      this.#remedy("To take in what is left out", "aggregator", "accept", ...options),
     ];
   }
 

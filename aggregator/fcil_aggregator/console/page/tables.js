@@ -131,20 +131,26 @@ function tasksView(first, portion) {
   return first === portion.last_task ? `${first}` : `${first} to ${portion.last_task}`;
 }
 
-const dropped = {
-  rows: ({ status }) => status.dropped,
-  key: (row) => `${row.device} ${row.class}`,
-  name: (row) => row.class,
-  text: (row) => `${row.class} ${row.device_name}`,
-  commands: (row, commands) => commands.forDropped(row),
-  pageSize: 5,
-  columns: [
-    textColumn("Class", (row) => row.class),
-    textColumn("Device", (row) => row.device_name),
-    numberColumn("Tasks", (row) => row.first_task, tasksView),
-    { ...numberColumn("Images", (row) => row.images), sorted: "descending" },
-  ],
-};
+/** A table of what each device taught of each class, from the status's list `field`. */
+function portionTable(field, commands) {
+  return {
+    rows: ({ status }) => status[field],
+    key: (row) => `${row.device} ${row.class}`,
+    name: (row) => row.class,
+    text: (row) => `${row.class} ${row.device_name}`,
+    commands,
+    pageSize: 5,
+    columns: [
+      textColumn("Class", (row) => row.class),
+      textColumn("Device", (row) => row.device_name),
+      numberColumn("Tasks", (row) => row.first_task, tasksView),
+      { ...numberColumn("Images", (row) => row.images), sorted: "descending" },
+    ],
+  };
+}
+
+const unpaired = portionTable("unpaired", (row, commands) => commands.forPortion(row));
+const dropped = portionTable("dropped", (row, commands) => commands.forLeftOut(row));
 
 function headOrigin(head) {
   return head.restored_from ? `restored from ${head.restored_from}` : `task ${head.tasks - 1}`;
@@ -197,4 +203,4 @@ const bytes = {
   ],
 };
 
-export const TABLES = { confusions, classes, devices, dropped, heads, log, bytes };
+export const TABLES = { unpaired, confusions, classes, devices, dropped, heads, log, bytes };
