@@ -6,6 +6,7 @@ import secrets
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from fcil_aggregator.admin import status
 from fcil_aggregator.admin.creation import create_or_check
@@ -49,8 +50,9 @@ class StoredFleet(contextlib.AbstractContextManager):
         self.restart()
         self.space = self._live.current.plan.extractor.space
 
-    def restart(self):
+    def restart(self, **settings):
         """Lose all that a process keeps in memory."""
+        self.settings = replace(self.settings, **settings)
         with self.database.snapshot() as db:
             first = read_snapshot(db, self.settings, None)
         self._live = live = LiveSnapshot(self._store, self.settings, first)
@@ -92,9 +94,9 @@ class StoredFleet(contextlib.AbstractContextManager):
         with self.database.snapshot() as db:
             return status.read(db)
 
-    def standing(self, device):
+    def standing(self, device, since=b""):
         with self.database.snapshot() as db:
-            return ledger.standing(db, self.sender(device).family, m.Review())
+            return ledger.standing(db, self.sender(device).family, m.Review(since=since))
 
     def __exit__(self, *_):
         self._loop.run(self._store.close())

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 from fcil_aggregator.store import classes, groups
-from fcil_aggregator.store.schema import ledger
+from fcil_aggregator.store.schema import ledger, task_ends
 from fcil_edge.datasets.splits import Dataset, Split
 from fcil_fleet.testing.tiny import tiny_images
 
@@ -91,6 +91,12 @@ def noisy_dataset(classes=12, train=60, test=20, noise=150):
 
 def samples(fleet):
     return {name: about["samples"] for name, about in fleet.status().classes.items()}
+
+
+def let_days_pass(operator, days):
+    """Every closed task becomes this much older."""
+    with operator.database.write() as db:
+        db.execute(task_ends.update().values(time=task_ends.c.time - days * 86400))
 
 
 def ledger_groups(operator):

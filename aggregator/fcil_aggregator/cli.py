@@ -1,23 +1,22 @@
 """The options of `aggregator`. What each subcommand does is in `commands`."""
 
 import argparse
-import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fcil_aggregator.durations import seconds_of
 from fcil_learning.methods.registry import DEFAULT_METHOD, METHOD_HELP
 from fcil_proto.commands.running import positive, run
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+from fcil_proto.errors import InputError
 
 
 def _duration(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", text.strip().lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 30m, 12h or 7d")
-    return float(match[1]) * _UNITS[match[2]]
+    try:
+        return seconds_of(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _task(text: str) -> int:
@@ -122,14 +121,15 @@ def _showing(commands: Any) -> None:
 def _repair(commands: Any) -> None:
     for name, summary in (
         ("drop", "leave data out of heads, until it is accepted"),
-        ("accept", "take in data that was dropped or set aside"),
+        ("accept", "take in data that was dropped, set aside or aged out"),
     ):
         add = _command(commands, name, summary, f"repair.{name}")
         add("--device", metavar="DEVICE", help="a name, or an id's start")
         add("--class", dest="class_name", metavar="NAME")
         add("--task", type=_task, metavar="N")
-        if name == "drop":
-            add("--set-aside", action="store_true", help="only what the aggregator has set aside")
+        add("--before-task", type=_task, metavar="N", help="only what came in earlier tasks")
+        add("--older-than", metavar="TIME", help="such as 90d")
+        add("--set-aside", action="store_true", help="only what the aggregator has set aside")
         add("--dry-run", action="store_true", help="only say what would change")
         add("--json", action="store_true")
     add = _command(commands, "rollback", "publish an earlier head again", "repair.rollback")
@@ -161,7 +161,7 @@ def _learning(commands: Any) -> None:
             metavar="ACTION", required=True
         )
 
-    classes = group("class", "rename, merge, split or remove classes")
+    classes = group("class", "rename, merge, split, remove or block classes")
     add = _command(classes, "rename", "give a class a new name")
     add("name")
     add("new_name")
@@ -170,6 +170,8 @@ def _learning(commands: Any) -> None:
     add("into")
     _command(classes, "split", "undo the merge of a class into another")("name")
     _command(classes, "remove", "drop a class and its data")("name")
+    _command(classes, "block", "keep a class out of heads, whoever teaches it")("name")
+    _command(classes, "unblock", "take a blocked class in again")("name")
     tasks = group("task", "open or close a task by hand")
     _command(tasks, "open", "hold the current task open", "managing.open_task")
     _command(tasks, "close", "close the current task, and make its head", "managing.close_task")

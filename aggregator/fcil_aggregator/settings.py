@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from fcil_aggregator.durations import seconds_of
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Options
 from fcil_proto import limits
@@ -48,6 +49,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     seed: Annotated[int, Meta(ge=0)] = 0
     groups: Annotated[int, Meta(ge=1, le=limits.GROUPS)] | None = None
     defence: bool = True
+    max_age: str | None = None
     training: bool = True
     rounds: _Positive | None = None
     round_fraction: _Share | None = None
@@ -73,6 +75,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     max_transfers: _Positive = 128
     request_rate: Annotated[float, Meta(gt=0)] = 50.0
 
+    @property
+    def max_age_seconds(self) -> float | None:
+        return None if self.max_age is None else seconds_of(self.max_age)
+
     def options(self) -> Options:
         """Those that bear on learning."""
         return Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
@@ -82,6 +88,11 @@ def make_settings(values: dict[str, Any], source: str = "The settings") -> Setti
     """Check `values`. `source` names them in an error."""
     for key in values.keys() - set(Settings.__struct_fields__):
         raise InputError(f"{source}: {key!r} is not a setting. {_hint(key)}")
+    try:
+        if values.get("max_age") is not None:
+            seconds_of(values["max_age"])
+    except InputError as error:
+        raise InputError(f"{source}: for max_age, {error}.") from None
     try:
         settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:

@@ -417,11 +417,15 @@ class Review(Message, frozen=True):
 
 
 class LeftOut(Record, frozen=True):
-    """Groups that no head reads. docs/protocol.md lists the reasons."""
+    """Groups that no head reads. docs/protocol.md lists the reasons.
+
+    `cause` is `expired` or `blocked` for groups that a rule of the operator's has `dropped`.
+    """
 
     reason: str
     groups: tuple[ShortId, ...]
     looks_like: str = ""
+    cause: str = ""
 
 
 class Pooled(Record, frozen=True, array_like=True):
@@ -435,8 +439,8 @@ class Pooled(Record, frozen=True, array_like=True):
 class Standing(Message, frozen=True):
     """`aliases` gives, for each earlier name of a renamed or merged class, its name now.
 
-    If it `is_partial`, a piece that it does not name keeps its reason, unless that was `disputed`
-    or `harmful`.
+    If it `is_partial`, a group that it does not name keeps its reason, unless that was `disputed`
+    or `harmful`. `blocked` has every name of the classes that the operator keeps out.
     """
 
     edition: Tag
@@ -445,6 +449,7 @@ class Standing(Message, frozen=True):
     pooled: tuple[Pooled, ...] = ()
     mark: Receipt = b""
     is_partial: bool = False
+    blocked: tuple[str, ...] = ()
 
 
 class Ready(Message, frozen=True):

@@ -120,7 +120,7 @@ class Advice:
         device = item.device if item.device == item.device_name else item.device[:12]
         options = f"--device={device}", f"--class={item.class_name}"
         when = "If it is a class of its own" if is_another_name else "If its labels are right"
-        remedies = [Remedy(when, self.command("accept", *options))]
+        remedies = [Remedy(when, self.command("accept", *options, "--set-aside"))]
         if is_another_name:
             return Problem(parts, remedies)
         remedies.append(Remedy("If they are wrong", self.command("drop", *options, "--set-aside")))
@@ -150,7 +150,7 @@ class Advice:
             waiting = f" Views that wait for it: {privacy.awaiting_helper:,}. "
             yield Problem([cause + waiting, privacy.helper.detail], [])
         for name, waits in privacy.waiting.items():
-            if name not in status.classes and waits.lacks_views:
+            if waits.lacks_views and name not in status.classes and name not in status.blocked:
                 lacks = f"Views that it lacks: {waits.lacks_views:,}."
                 if waits.lacks_devices:
                     lacks += f" Other devices that must teach it: {waits.lacks_devices:,}."
@@ -184,9 +184,15 @@ class Advice:
                 [Remedy("To shut it out", self.command("revoke", names=(name,)))],
             )
 
+    def for_expired(self, expired: list[Portion]) -> Remedy:
+        older = "--before-task", str(max(item.last_task for item in expired) + 1)
+        return Remedy(
+            "To see what is left out of those tasks", self.command("accept", *older, "--dry-run")
+        )
+
     def next_steps(self, status: Status) -> list[Remedy]:
         """For a fleet that knows no class yet."""
-        if status.classes:
+        if status.classes or status.blocked:
             return []
         teaching = "fcil-edge learn FOLDER --state DEVICE_DIR --join CODE"
         if status.privacy.mode == "masked":

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from fcil_aggregator.admin.portions import Portion
+from fcil_aggregator.admin.portions import Criteria, Portion
 from fcil_aggregator.pooling import batches, marks, pieces
 from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
 from fcil_aggregator.store import access, classes, edits, groups, schema
@@ -15,15 +15,13 @@ from fcil_proto.errors import InputError
 from fcil_proto.names import name_key
 
 _pieces, _ledger = schema.pieces.c, schema.ledger.c
-_ACCEPTABLE = *groups.SET_ASIDE, groups.State.DROPPED
 
 
 class PieceSelection:
-    """The pieces of a device or a batch, of a class and of a task. None stands for any."""
+    """The pieces that match. A batch may be given in place of a device."""
 
-    def __init__(
-        self, db: sa.Connection, device: str | None, class_name: str | None, task: int | None
-    ) -> None:
+    def __init__(self, db: sa.Connection, wanted: Criteria) -> None:
+        device, class_name, task, before_task, set_aside = wanted
         self._db, self.device = db, ""
         conditions: list[sa.ColumnElement[bool]] = [
             _pieces.state.in_([*WAITING, *IN_LEDGER]),
@@ -35,6 +33,11 @@ class PieceSelection:
             conditions.append(_of_class(db, class_name))
         if task is not None:
             conditions.append(_pieces.task == task)
+        if before_task is not None:
+            conditions.append(_pieces.task < before_task)
+        if set_aside:
+            batches_aside = _ledger.family == BATCHES, groups.IS_LEFT_OUT, groups.IS_SET_ASIDE
+            conditions.append(_pieces.batch.in_(sa.select(_ledger.id).where(*batches_aside)))
         self._pieces = pieces.matching(db, *conditions)
         self._groups = _groups_of(db, self._pieces)
 
@@ -45,11 +48,8 @@ class PieceSelection:
         self.device = access.find_device(self._db, text)
         return _pieces.device == self.device
 
-    def drop(self, *, dry_run: bool, only_set_aside: bool) -> list[Portion]:
+    def drop(self, *, dry_run: bool) -> list[Portion]:
         chosen = [piece for piece in self._pieces if not piece.dropped]
-        if only_set_aside:
-            aside = {n for n, group in self._groups.items() if group.state in groups.SET_ASIDE}
-            chosen = [piece for piece in chosen if piece.batch in aside]
         going = {name: group for name, group in self._groups.items() if group.counts}
         found = _portions(self._db, chosen, self._groups, going)
         if not dry_run:
@@ -57,7 +57,7 @@ class PieceSelection:
         return found
 
     def accept(self, *, dry_run: bool) -> list[Portion]:
-        left_out = {n: g for n, g in self._groups.items() if g.state in _ACCEPTABLE}
+        left_out = {n: g for n, g in self._groups.items() if g.state in edits.ACCEPTABLE_STATES}
         chosen = [
             piece
             for piece in self._pieces
@@ -73,10 +73,7 @@ class PieceSelection:
         back = {name: group for name, group in returning.items() if group.class_id}
         found = _portions(self._db, chosen, self._groups, back)
         if not dry_run:
-            kept = (
-                Edit(group, edits.with_state(group, groups.State.KEPT)._replace(accepted=True))
-                for group in returning.values()
-            )
+            kept = (Edit(group, edits.accepted(group)) for group in returning.values())
             edits.apply(self._db, kept)
             self._mark(chosen, dropped=False)
         return found

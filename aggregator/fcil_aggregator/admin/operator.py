@@ -8,10 +8,12 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.admin import batch_repair, head_choice
-from fcil_aggregator.admin.portions import GroupSelection, Portion, portions
+from fcil_aggregator.admin.portions import Criteria, GroupSelection, Portion, portions
+from fcil_aggregator.durations import seconds_of
 from fcil_aggregator.store import (
     access,
     audit,
+    blocks,
     classes,
     cluster,
     edits,
@@ -125,17 +127,20 @@ class Operator:
 
     def rename_class(self, name: str, new_name: str) -> None:
         with self.database.write() as db:
+            blocks.require_unblocked(db, name, new_name)
             classes.rename(db, classes.find(db, name), new_name)
             _edited(db, "class rename", f"{name!r} to {new_name!r}")
 
     def merge_classes(self, source: str, target: str) -> None:
         with self.database.write() as db:
+            blocks.require_unblocked(db, source, target)
             merges.merge(db, classes.find(db, source), classes.find(db, target))
             _edited(db, "class merge", f"{source!r} into {target!r}")
 
     def split_class(self, name: str) -> None:
         """Undo the merge of `name` into another class. What was taught as `name` since goes too."""
         with self.database.write() as db:
+            blocks.require_unblocked(db, name)
             class_id, keys = merges.split(db, name)
             batch_repair.follow_split(db, keys)
             classes.delete_empty(db, [class_id])
@@ -149,17 +154,39 @@ class Operator:
                 edits.remove_class(db, classes.find(db, name))
             _edited(db, "class remove", repr(name))
 
+    def block_class(self, name: str) -> bool:
+        """Keep a class out of heads whoever teaches it, until `unblock_class`. Nothing is deleted.
+
+        Returns whether the fleet has such a class now. A name can be blocked before it is taught.
+        """
+        with self.database.write() as db:
+            is_known = blocks.block(db, name)
+            _edited(db, "class block", repr(name))
+            return is_known
+
+    def unblock_class(self, name: str) -> None:
+        """Take a blocked class in again, with all that was taught of it meanwhile."""
+        with self.database.write() as db:
+            blocks.unblock(db, name)
+            _edited(db, "class unblock", repr(name))
+
     def drop(
         self,
         device: str | None = None,
         class_name: str | None = None,
         task: int | None = None,
         *,
+        before_task: int | None = None,
+        older_than: str | None = None,
         set_aside: bool = False,
         dry_run: bool = False,
     ) -> list[Portion]:
-        """Leave the groups that match all that is given out of heads. Returns what they were."""
-        return self._change("drop", (device, class_name, task), dry_run, set_aside)
+        """Leave the groups that match all that is given out of heads. Returns what they were.
+
+        `older_than` is a time such as "90d", and counts from when a group's task closed.
+        """
+        wanted = Criteria(device, class_name, task, before_task, set_aside)
+        return self._change("drop", wanted, older_than, dry_run)
 
     def accept(
         self,
@@ -167,33 +194,40 @@ class Operator:
         class_name: str | None = None,
         task: int | None = None,
         *,
+        before_task: int | None = None,
+        older_than: str | None = None,
+        set_aside: bool = False,
         dry_run: bool = False,
     ) -> list[Portion]:
-        """Take in groups that were dropped or set aside, for good. Returns what they were."""
-        return self._change("accept", (device, class_name, task), dry_run)
+        """Take in groups that were dropped, set aside or aged out. Returns what they were."""
+        wanted = Criteria(device, class_name, task, before_task, set_aside)
+        return self._change("accept", wanted, older_than, dry_run)
 
     def _change(
         self,
         action: Literal["drop", "accept"],
-        wanted: tuple[str | None, str | None, int | None],
+        wanted: Criteria,
+        older_than: str | None,
         dry_run: bool,
-        set_aside: bool = False,
     ) -> list[Portion]:
-        if wanted == (None, None, None) and not set_aside:
-            raise InputError(f"Say what to {action}: give --device, --class or --task.")
+        if wanted == Criteria() and older_than is None:
+            raise InputError(
+                f"Say what to {action}: give --device, --class, --task, --before-task or "
+                "--older-than."
+            )
         with self.database.snapshot() if dry_run else self.database.write() as db:
+            if older_than is not None:
+                young = fleet.first_task_after(db, time.time() - seconds_of(older_than))
+                if wanted.before_task is None or young < wanted.before_task:
+                    wanted = wanted._replace(before_task=young)
+            if action == "accept" and wanted.class_name is not None:
+                blocks.require_unblocked(db, wanted.class_name)
             kind = batch_repair.PieceSelection if fleet.read(db).is_masked else GroupSelection
-            selection = kind(db, *wanted)
-            if action == "drop":
-                found = selection.drop(dry_run=dry_run, only_set_aside=set_aside)
-            else:
-                found = selection.accept(dry_run=dry_run)
+            selection = kind(db, wanted)
+            found = (selection.drop if action == "drop" else selection.accept)(dry_run=dry_run)
             if found and not dry_run:
-                named = zip(("device", "class", "task"), wanted, strict=True)
-                terms = [f"{key} {value!r}" for key, value in named if value is not None]
-                given = ", ".join([*terms, "set aside"] if set_aside else terms)
                 images = sum(item.images for item in found)
-                _edited(db, action, f"{given}: {images} images", selection.device)
+                _edited(db, action, f"{wanted.described()}: {images} images", selection.device)
             return found
 
     # Tasks and heads

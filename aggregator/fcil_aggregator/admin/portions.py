@@ -1,5 +1,7 @@
 """Groups of the ledger, counted by device and class, as an operator is shown them."""
 
+from typing import NamedTuple
+
 import msgspec
 import sqlalchemy as sa
 
@@ -16,7 +18,7 @@ class Portion(msgspec.Struct):
     class_name: str = msgspec.field(name="class")
     looks_like: str | None
     reason: str
-    """`disputed`, `harmful` or `dropped`; or `kept` if heads read it."""
+    """`disputed`, `harmful`, `dropped`, `expired` or `blocked`; or `kept` if heads read it."""
     images: int
     views: int
     first_task: int
@@ -28,7 +30,7 @@ class Portion(msgspec.Struct):
 def portions(
     db: sa.Connection, *conditions: sa.ColumnElement[bool], by_device: bool = True
 ) -> list[Portion]:
-    """The largest first. What is set aside is counted apart from the rest."""
+    """The largest first. Each state is counted apart, but for those that are set aside."""
     owner = [ledger.c.device] if by_device else []
     query = sa.select(
         ledger.c.device if by_device else sa.literal("").label("device"),
@@ -41,7 +43,8 @@ def portions(
         sa.func.max(ledger.c.task),
     )
     query = query.where(ledger.c.class_id != NO_CLASS, *conditions)
-    rows = db.execute(query.group_by(*owner, ledger.c.class_id, IS_SET_ASIDE)).all()
+    kind = sa.case((IS_SET_ASIDE, ""), else_=ledger.c.state)
+    rows = db.execute(query.group_by(*owner, ledger.c.class_id, kind)).all()
     names = {row.id: row.name for row in classes.rows(db).values()} if rows else {}
     devices = access.device_names(db, {row.device for row in rows})
     found = [
@@ -51,8 +54,8 @@ def portions(
     return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
 
 
-def left_out(db: sa.Connection, *states: State) -> list[Portion]:
-    return portions(db, IS_LEFT_OUT, ledger.c.state.in_(states))
+def left_out(db: sa.Connection, *states: State, by_device: bool = True) -> list[Portion]:
+    return portions(db, IS_LEFT_OUT, ledger.c.state.in_(states), by_device=by_device)
 
 
 def unpaired(db: sa.Connection, space: str) -> list[Portion]:
@@ -63,25 +66,36 @@ def unpaired(db: sa.Connection, space: str) -> list[Portion]:
     return portions(db, *conditions, by_device=not fleet.read(db).is_masked)
 
 
+class Criteria(NamedTuple):
+    """What `drop` or `accept` is to change: all that matches each of these. None is any."""
+
+    device: str | None = None
+    class_name: str | None = None
+    task: int | None = None
+    before_task: int | None = None
+    set_aside: bool = False
+
+    def described(self) -> str:
+        named = zip(("device", "class", "task", "before task"), self, strict=False)
+        terms = [f"{key} {value!r}" for key, value in named if value is not None]
+        return ", ".join([*terms, "set aside"] if self.set_aside else terms)
+
+
 class GroupSelection:
-    """The groups of a device, of a class and of a task. None stands for any.
+    """`drop` and `accept` return what the groups that they change were."""
 
-    `drop` and `accept` return what the groups that they change were.
-    """
-
-    def __init__(
-        self, db: sa.Connection, device: str | None, class_name: str | None, task: int | None
-    ) -> None:
+    def __init__(self, db: sa.Connection, wanted: Criteria) -> None:
         self._db = db
-        self.device = "" if device is None else access.find_device(db, device)
-        class_id = None if class_name is None else classes.find(db, class_name)
-        self._selection = edits.Selection(self.device or None, class_id, task)
+        self.device = "" if wanted.device is None else access.find_device(db, wanted.device)
+        class_id = None if wanted.class_name is None else classes.find(db, wanted.class_name)
+        self._selection = edits.Selection(
+            self.device or None, class_id, wanted.task, wanted.before_task, wanted.set_aside
+        )
 
-    def drop(self, *, dry_run: bool, only_set_aside: bool) -> list[Portion]:
-        selection = self._selection._replace(only_set_aside=only_set_aside)
-        found = portions(self._db, *edits.DROPPABLE, *selection.conditions())
+    def drop(self, *, dry_run: bool) -> list[Portion]:
+        found = portions(self._db, *edits.DROPPABLE, *self._selection.conditions())
         if found and not dry_run:
-            edits.drop(self._db, selection)
+            edits.drop(self._db, self._selection)
         return found
 
     def accept(self, *, dry_run: bool) -> list[Portion]:

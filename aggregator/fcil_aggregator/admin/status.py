@@ -13,7 +13,7 @@ from fcil_aggregator.admin import quality as qualities
 from fcil_aggregator.admin.portions import Portion, left_out, unpaired
 from fcil_aggregator.admin.privacy import Privacy
 from fcil_aggregator.admin.quality import Quality
-from fcil_aggregator.store import classes, cluster, entries, fleet, presence, schema
+from fcil_aggregator.store import blocks, classes, cluster, entries, fleet, presence, schema
 from fcil_aggregator.store import heads as stored_heads
 from fcil_aggregator.store.fleet import FleetRow
 from fcil_aggregator.store.groups import SET_ASIDE, State
@@ -77,6 +77,8 @@ class Status(msgspec.Struct):
     quality: Quality
     disputes: list[Portion]
     dropped: list[Portion]
+    expired: list[Portion]
+    blocked: dict[str, int]
     suggested_merges: list[MergeSuggestion]
     heads: list[HeadStatus]
     held_back: str | None
@@ -94,11 +96,20 @@ class Survey(NamedTuple):
 
     quality: Quality
     unpaired: list[Portion]
+    dropped: list[Portion]
+    expired: list[Portion]
+    blocked: dict[str, int]
 
 
 def survey(db: sa.Connection) -> Survey:
-    space = moving.awaited_space(db)
-    return Survey(qualities.read(db), unpaired(db, space) if space else [])
+    space, is_masked = moving.awaited_space(db), fleet.read(db).is_masked
+    return Survey(
+        qualities.read(db),
+        unpaired(db, space) if space else [],
+        batch_repair.dropped(db) if is_masked else left_out(db, State.DROPPED),
+        left_out(db, State.EXPIRED, by_device=not is_masked),
+        blocks.images_kept_out(db),
+    )
 
 
 def read(db: sa.Connection, surveyed: Survey | None = None) -> Status:
@@ -126,7 +137,9 @@ def read(db: sa.Connection, surveyed: Survey | None = None) -> Status:
         views={about.name: about.views for about in in_use},
         quality=surveyed.quality,
         disputes=left_out(db, *SET_ASIDE),
-        dropped=batch_repair.dropped(db) if row.is_masked else left_out(db, State.DROPPED),
+        dropped=surveyed.dropped,
+        expired=surveyed.expired,
+        blocked=surveyed.blocked,
         suggested_merges=[
             MergeSuggestion(registry[source].name, registry[target].name)
             for source, target in classes.suggested_merges(db).items()

@@ -103,6 +103,20 @@ def remove(arguments: Namespace) -> None:
     print(printable(f"Removed {arguments.name}."))
 
 
+def block(arguments: Namespace) -> None:
+    with operating(arguments, changes_head=True) as operator:
+        is_known = operator.block_class(arguments.name)
+    print(printable(f"{arguments.name} stays out of heads until `aggregator class unblock`."))
+    if not is_known:
+        print("The fleet has no class of that name now. If it should, check the spelling.")
+
+
+def unblock(arguments: Namespace) -> None:
+    with operating(arguments, changes_head=True) as operator:
+        operator.unblock_class(arguments.name)
+    print(printable(f"Unblocked {arguments.name}."))
+
+
 def open_task(arguments: Namespace) -> None:
     with operating(arguments) as operator:
         print(f"Task {operator.open_task()} stays open until `aggregator task close`.")
@@ -129,7 +143,8 @@ def upgrade(arguments: Namespace) -> None:
         else:
             print(
                 "Devices will now run both extractors on the images that they learn, new or known. "
-                "The fleet moves over once they have shared enough; "
+                "The fleet moves over once they have shared enough, or learned all their images "
+                "again; "
                 "`aggregator status` tells how far it is."
             )
 

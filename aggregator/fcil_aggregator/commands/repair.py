@@ -1,26 +1,42 @@
 """The subcommands that take data out of heads and put it back, or choose the head in force."""
 
 from argparse import Namespace
+from collections import Counter
+from typing import Any
 
 from fcil_aggregator.admin.portions import Portion
 from fcil_aggregator.commands.common import operating, print_json
-from fcil_proto.commands.display import print_table
+from fcil_aggregator.store import classes
+from fcil_aggregator.store.groups import State
+from fcil_proto.commands.display import print_table, printable
 
 
 def drop(arguments: Namespace) -> None:
     with operating(arguments, changes_head=not arguments.dry_run) as operator:
-        wanted = arguments.device, arguments.class_name, arguments.task
-        found = operator.drop(*wanted, set_aside=arguments.set_aside, dry_run=arguments.dry_run)
+        with operator.database.snapshot() as db:
+            views = Counter({row.name: row.views for row in classes.rows(db).values()})
+        found = operator.drop(**_criteria(arguments))
     _report(arguments, found, "drop", "Dropped")
-    if found and not arguments.dry_run and not arguments.json:
-        print("`aggregator accept`, with their device, class or task, takes them in again.")
+    if arguments.json or not found:
+        return
+    in_heads = [item for item in found if item.reason == State.KEPT]
+    for item in in_heads:
+        views[item.class_name] -= item.views + item.other_views
+    if emptied := sorted({item.class_name for item in in_heads if views[item.class_name] <= 0}):
+        print(printable(f"That leaves heads with nothing of: {', '.join(emptied)}."))
+    if not arguments.dry_run:
+        print("`aggregator accept`, with their device, class or tasks, takes them in again.")
 
 
 def accept(arguments: Namespace) -> None:
     with operating(arguments, changes_head=not arguments.dry_run) as operator:
-        wanted = arguments.device, arguments.class_name, arguments.task
-        found = operator.accept(*wanted, dry_run=arguments.dry_run)
+        found = operator.accept(**_criteria(arguments))
     _report(arguments, found, "accept", "Accepted")
+
+
+def _criteria(arguments: Namespace) -> dict[str, Any]:
+    names = "device", "class_name", "task", "before_task", "older_than", "set_aside", "dry_run"
+    return {name: getattr(arguments, name) for name in names}
 
 
 def _report(arguments: Namespace, found: list[Portion], verb: str, done: str) -> None:

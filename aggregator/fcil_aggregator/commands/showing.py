@@ -54,6 +54,11 @@ def _print_status(found: Status, advice: Advice) -> None:
         print(f"Upgrade: {found.upgrade}.")
     if found.dropped:
         print(f"Dropped: {sum(item.images for item in found.dropped)} images.")
+    if found.expired:
+        print(f"Aged out by max_age: {sum(item.images for item in found.expired)} images.")
+        _print_remedies([advice.for_expired(found.expired)])
+    for name, images in found.blocked.items():
+        print(printable(f"Blocked: {name}, with {images} images."))
     if found.bytes_since is not None:
         counts = f"{size(found.bytes_in)} in, {size(found.bytes_out)} out"
         print(f"Bytes since it started, at {moment(found.bytes_since)}: {counts}.")

@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet, groups, maps, sums
-from fcil_aggregator.store.groups import SET_ASIDE, ClassReader, Group, Spaces, State
+from fcil_aggregator.store.groups import JUDGED, SET_ASIDE, ClassReader, Group, Spaces, State
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.heads.statistics import CLASS_SAMPLE, ClassTotal
 from fcil_learning.outliers.class_model import ClassGroups
@@ -47,7 +47,7 @@ def sample_class(reader: ClassReader) -> ClassSample:
         kept += _by_rank(g for g in others if g.state == State.KEPT and g.device not in devices)
         more += others
     read = {group.seq for group in kept}
-    rest = {g.seq: g for g in more if g.seq not in read and g.state in (State.KEPT, *SET_ASIDE)}
+    rest = {g.seq: g for g in more if g.seq not in read and g.state in JUDGED}
     return ClassSample(kept + _by_rank(rest.values()), len(kept), is_whole=False)
 
 

@@ -1,10 +1,12 @@
 """The process that holds the lease carries out what `CoordinatorCore` decides."""
 
 import asyncio
+import math
 import time
 
 import sqlalchemy as sa
 
+from fcil_aggregator.coordination import ageing
 from fcil_aggregator.coordination.core import Action, CoordinatorCore, Result
 from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.publishing import postpone
@@ -15,6 +17,9 @@ from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.tasks import BackgroundTasks
 from fcil_proto.errors import MethodError
+
+_AGE_CHECKS = 100
+"""Ages are checked this often within `max_age`, so that data also expires in a quiet fleet."""
 
 
 class Coordinator:
@@ -35,11 +40,18 @@ class Coordinator:
         self._making: asyncio.Task[None] | None = None
         self.method_failure: MethodError | None = None
         self._counted: tuple[int, Attendance] | None = None
+        self._max_age, self._check_ages_at = settings.max_age_seconds, -math.inf
 
     async def step(self) -> None:
         row = self._live.current.row
         if self._maker.batcher and self._maker.batcher.take_retry():
             self._tasks.spawn(self._maker.batcher.retry())
+        # A new head would end a rollback.
+        is_quiet = row.is_decided and row.held_back is not fleet.HeldBack.ROLLBACK
+        if is_quiet and time.monotonic() >= self._check_ages_at:
+            pause = math.inf if self._max_age is None else self._max_age / _AGE_CHECKS
+            self._check_ages_at = time.monotonic() + pause
+            self._tasks.spawn(self._check_ages())
         attendance = await self._attendance(row) if self._core.needs_attendance(row) else None
         actions = self._core.tick(time.monotonic(), row, attendance)
         try:
@@ -53,6 +65,10 @@ class Coordinator:
         finally:
             if Action.MAKE_HEAD in actions:
                 self._making = self._tasks.spawn(self._make_head())
+
+    async def _check_ages(self) -> None:
+        if await self._store.read(ageing.find, self._max_age):
+            await self._store.write(fleet.mark_edited)
 
     async def _attendance(self, row: fleet.FleetRow) -> Attendance:
         if self._counted is None or self._counted[0] != row.revision:

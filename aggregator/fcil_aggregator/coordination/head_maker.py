@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 import numpy as np
 import sqlalchemy as sa
 
-from fcil_aggregator.coordination import verdicts
+from fcil_aggregator.coordination import ageing, verdicts
 from fcil_aggregator.coordination.class_cache import ClassCache
 from fcil_aggregator.coordination.core import Result
 from fcil_aggregator.coordination.publishing import publish
@@ -104,12 +104,18 @@ class HeadMaker:
         return Result.DONE
 
     async def _read_settled(self, since: int, before: int) -> _Basis:
-        """Read the ledger, once its outliers have been set aside."""
+        """Read the ledger, once its outliers are set aside and its old groups have expired."""
+        await self._set_outliers_aside()  # First, so that wrong views push no good ones out.
+        if due := await self._compute_from_store(ageing.find, self._settings.max_age_seconds):
+            await self._store.write(ageing.record, due)
+            await self._set_outliers_aside()
+        return await self._compute_from_store(self._read, since, before)
+
+    async def _set_outliers_aside(self) -> None:
         if self._defend:
             found = await self._compute_from_store(self._judge)
             if found.is_any:
                 await self._store.write(verdicts.record, found)
-        return await self._compute_from_store(self._read, since, before)
 
     def _judge(self, db: sa.Connection) -> verdicts.News:
         self._cache.refresh(db)

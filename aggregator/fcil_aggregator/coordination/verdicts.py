@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.coordination.class_cache import ClassCache
 from fcil_aggregator.store import access, audit, classes, edits
-from fcil_aggregator.store.groups import NO_CLASS, SET_ASIDE, State
+from fcil_aggregator.store.groups import JUDGED, NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
 from fcil_aggregator.tasks import log
 from fcil_learning.outliers.verdicts import BatchKey, judge
@@ -81,7 +81,7 @@ def _edits(
         lambda group: edits.with_state(group, state, looks_like),
         *edits.Selection(device, class_id).conditions(),
         ledger.c.task.in_(tasks),
-        ledger.c.state.in_([State.KEPT, *SET_ASIDE]),
+        ledger.c.state.in_(JUDGED),
         ~ledger.c.accepted,
     )
 

@@ -7,13 +7,14 @@ from itertools import chain
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fcil_aggregator.pooling import batches, marks, pieces
+from fcil_aggregator.pooling import batches, pieces
+from fcil_aggregator.pooling.marks import tell_devices
 from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
-from fcil_aggregator.store import intake, ledger, schema
+from fcil_aggregator.store import intake, ledger, marks, schema
 from fcil_aggregator.store.batching import rows_with
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.entries import Sender
-from fcil_aggregator.store.groups import BATCHES, IS_LEFT_OUT, SET_ASIDE
+from fcil_aggregator.store.groups import BATCHES
 from fcil_aggregator.store.intake import GroupKey, Present, Quotas, Written
 from fcil_proto.masking.pieces import read_label
 from fcil_proto.messages import Ack, Amend, Change, Pool, Pooled, Review, Standing
@@ -29,9 +30,6 @@ _TOLD = (
     .where(_OF_FAMILY)
 )
 _NOT_POOLED = _pieces.state.in_([state for state in State if state is not State.POOLED])
-_SET_ASIDE = sa.select(_ledger.id, _ledger.state, _ledger.looks_like).where(
-    IS_LEFT_OUT, _ledger.state.in_(SET_ASIDE), _ledger.family == BATCHES
-)
 
 
 class PieceKeeper:
@@ -89,7 +87,7 @@ class PieceKeeper:
         unmasked = {piece.batch for piece in found if piece.batch and piece.state in IN_LEDGER}
         batches.follow_pieces(db, unmasked, room)
         if found:
-            marks.tell_devices(db)
+            tell_devices(db)
         return Written()
 
 
@@ -141,10 +139,10 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
             ids["", 0].append(piece_id)
         if batch and (review.since or piece_id in asked):
             pooled.append(Pooled(piece_id, batch, views))
-    set_aside = {batch: (state, looks_like) for batch, state, looks_like in db.execute(_SET_ASIDE)}
-    for batch, members in pieces.by_batch(db, list(set_aside)).items():
+    of_batches = ledger.verdicts(db, BATCHES, since)
+    for batch, members in pieces.by_batch(db, list(of_batches)).items():
         for piece in members:
             if piece.family == family and piece.state == State.POOLED:
-                ids[set_aside[batch]].append(piece.id)
+                ids[of_batches[batch]].append(piece.id)
     told = ledger.standing_of(db, ids)
     return replace(told, pooled=tuple(pooled), mark=mark, is_partial=bool(since))

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet
-from fcil_aggregator.store.schema import class_names, classes, ledger, merge_suggestions, merges
+from fcil_aggregator.store.schema import (
+    blocks,
+    class_names,
+    classes,
+    ledger,
+    merge_suggestions,
+    merges,
+)
 from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name, name_key
 
@@ -18,6 +25,7 @@ _KEYS_A_STATEMENT = 10_000
 _LOOK_UP = sa.select(class_names.c.key, class_names.c.id, class_names.c.class_id).where(
     class_names.c.key.in_(sa.bindparam("keys", expanding=True))
 )
+_BLOCKED = sa.select(class_names.c.class_id).where(class_names.c.key.in_(sa.select(blocks.c.key)))
 _COUNT = (
     sa.update(classes)
     .where(classes.c.id == sa.bindparam("class_id"))
@@ -153,6 +161,20 @@ def aliases(db: sa.Connection) -> dict[str, str]:
         class_names.c.class_id == classes.c.id, class_names.c.key != classes.c.name
     )
     return {key: name for key, name in db.execute(query) if key != name_key(name)}
+
+
+def blocked_ids(db: sa.Connection) -> set[int]:
+    return set(db.scalars(_BLOCKED))
+
+
+def blocked_keys(db: sa.Connection) -> list[str]:
+    return sorted(db.scalars(sa.select(blocks.c.key)))
+
+
+def names_for_heads(db: sa.Connection) -> dict[int, str]:
+    """By id, of the classes that a head may have."""
+    blocked = blocked_ids(db)
+    return {row.id: row.name for row in rows(db).values() if row.id not in blocked}
 
 
 def ids_by_name_id(db: sa.Connection) -> dict[int, int]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from fcil_aggregator.store import classes, fleet, groups, heads, schema, sums
-from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, Group, State
+from fcil_aggregator.store import classes, fleet, groups, heads, marks, schema, sums
+from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, JUDGED, NO_CLASS, Group, State
 from fcil_aggregator.store.schema import claims, entries, ledger, means, usage
 
 _BATCH = 512
@@ -30,22 +30,27 @@ class Edit(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The groups of a device, a class and a task. None stands for any."""
+    """The groups of a device, a class and some tasks. None stands for any."""
 
     device: str | None = None
     class_id: int | None = None
     task: int | None = None
+    before_task: int | None = None
     only_set_aside: bool = False
 
     def conditions(self) -> list[sa.ColumnElement[bool]]:
         given = {"device": self.device, "class_id": self.class_id, "task": self.task}
         found = [ledger.c[name] == value for name, value in given.items() if value is not None]
+        if self.before_task is not None:
+            found.append(ledger.c.task < self.before_task)
         return [*found, IS_SET_ASIDE] if self.only_set_aside else found
 
 
 def add(db: sa.Connection, new: Sequence[Group]) -> None:
     if not new:
         return
+    if (blocked := classes.blocked_ids(db)) & {group.class_id for group in new}:
+        new = [edit.new for edit in _settled(db, map(Edit, new, new), blocked) if edit.new]
     # A number that the running sums have passed is never used again, even if its row is gone.
     last = max(seq or 0 for seq in db.execute(_LAST_SEQS).one())
     numbered = [group._replace(seq=seq) for seq, group in enumerate(new, last + 1)]
@@ -67,7 +72,8 @@ def _add_means(db: sa.Connection, some: Iterable[Group]) -> None:
 def apply(db: sa.Connection, edits: Iterable[Edit]) -> None:
     left_classes: set[int] = set()
     summed, remaining = fleet.read(db).summed, iter(edits)
-    while batch := list(islice(remaining, _BATCH)):
+    blocked = classes.blocked_ids(db)
+    while batch := _settled(db, islice(remaining, _BATCH), blocked):
         _write(db, batch)
         old = [edit.old for edit in batch if edit.old.counts]
         new = [edit.new for edit in batch if edit.new and edit.new.counts]
@@ -78,13 +84,30 @@ def apply(db: sa.Connection, edits: Iterable[Edit]) -> None:
         if tasks := [edit.old.task for edit in batch if _leaves_its_class(edit)]:
             heads.discard_residuals(db, min(tasks))
             fleet.update(db, removals=fleet.new_stamp())
-        if any(new and (old.state, old.looks_like) != _verdict(new) for old, new in batch):
-            fleet.update(db, edition=fleet.new_stamp())
     classes.delete_empty(db, left_classes)
 
 
-def _verdict(group: Group) -> tuple[str, int]:
-    return group.state, group.looks_like
+def _settled(db: sa.Connection, edits: Iterable[Edit], blocked: set[int]) -> list[Edit]:
+    """With states that follow the blocks, and a new mark on all that a device must be told of."""
+    found, mark = [], 0
+    for old, wanted in edits:
+        new = wanted and _heeding(wanted, blocked)
+        if new and _verdict(new) != _verdict(old):
+            mark = mark or marks.add(db)
+            new = new._replace(mark=mark)
+        found.append(Edit(old, new))
+    return found
+
+
+def _heeding(group: Group, blocked: set[int]) -> Group:
+    if group.class_id in blocked:
+        return group if group.state == State.DROPPED else with_state(group, State.BLOCKED)
+    return with_state(group, State.KEPT) if group.state == State.BLOCKED else group
+
+
+def _verdict(group: Group) -> tuple[str, int, int] | None:
+    """A device holds a verdict only for the class that it was given for."""
+    return None if group.state == State.KEPT else (group.state, group.looks_like, group.class_id)
 
 
 def _leaves_its_class(edit: Edit) -> bool:
@@ -135,24 +158,31 @@ def with_class(group: Group, class_id: int) -> Group:
     if class_id == group.class_id:
         return group
     group = group._replace(class_id=class_id, accepted=False)
-    return with_state(group, State.KEPT) if group.state in groups.SET_ASIDE else group
+    is_undecided = group.state in (*groups.SET_ASIDE, State.EXPIRED)
+    return with_state(group, State.KEPT) if is_undecided else group
 
 
-DROPPABLE = ledger.c.state.in_([State.KEPT, *groups.SET_ASIDE]), ledger.c.class_id != NO_CLASS
-ACCEPTABLE = IS_LEFT_OUT, ledger.c.state != State.REMOVED
+def accepted(group: Group) -> Group:
+    is_ageless = group.is_ageless or group.state == State.EXPIRED
+    return with_state(group, State.KEPT)._replace(accepted=True, is_ageless=is_ageless)
+
+
+ACCEPTABLE_STATES = *groups.SET_ASIDE, State.DROPPED, State.EXPIRED
+DROPPABLE = (
+    ledger.c.state.in_([*JUDGED, State.EXPIRED, State.BLOCKED]),
+    ledger.c.class_id != NO_CLASS,
+)
+ACCEPTABLE = IS_LEFT_OUT, ledger.c.state.in_(ACCEPTABLE_STATES)
 
 
 def drop(db: sa.Connection, selection: Selection) -> None:
     def dropped(group: Group) -> Group:
-        return with_state(group, State.DROPPED)._replace(accepted=False)
+        return with_state(group, State.DROPPED)._replace(accepted=False, is_ageless=False)
 
     apply(db, each(db, dropped, *DROPPABLE, *selection.conditions()))
 
 
 def accept(db: sa.Connection, selection: Selection) -> None:
-    def accepted(group: Group) -> Group:
-        return with_state(group, State.KEPT)._replace(accepted=True)
-
     apply(db, each(db, accepted, *ACCEPTABLE, *selection.conditions()))
 
 

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import secrets
+import time
 from typing import TypedDict, Unpack
 
 import msgspec
@@ -144,7 +145,17 @@ def new_stamp() -> int:
 
 def close_task(db: sa.Connection) -> None:
     """From now on, contributions go into the next task."""
-    update(db, task=read(db).task + 1, held=False)
+    task = read(db).task
+    db.execute(sa.insert(schema.task_ends), {"task": task, "time": time.time()})
+    update(db, task=task + 1, held=False)
+
+
+def first_task_after(db: sa.Connection, moment: float) -> int:
+    """Every task before this one had closed by `moment`, in seconds since 1970."""
+    ends = schema.task_ends.c
+    query = sa.select(ends.task).where(ends.time > moment).order_by(ends.time, ends.task)
+    task: int | None = db.scalar(query.limit(1))
+    return read(db).task if task is None else task
 
 
 def mark_edited(db: sa.Connection) -> None:

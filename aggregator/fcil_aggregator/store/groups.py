@@ -3,6 +3,7 @@
 import enum
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -36,11 +37,16 @@ class State(enum.StrEnum):
     DISPUTED = "disputed"
     HARMFUL = "harmful"
     DROPPED = "dropped"
+    EXPIRED = "expired"
+    """It is older than `max_age`."""
+    BLOCKED = "blocked"
     REMOVED = "removed"
 
 
 SET_ASIDE = (State.DISPUTED, State.HARMFUL)
-"""The states that the aggregator gives by itself."""
+"""The states that the aggregator gives to what looks wrong."""
+JUDGED = (State.KEPT, *SET_ASIDE)
+"""Those of the groups that it looks at."""
 IS_SET_ASIDE = ledger.c.state.in_(SET_ASIDE)
 IS_LEFT_OUT = ledger.c.state != sa.literal_column("'kept'")
 """Spelt out, since a partial index serves only a query that repeats its condition."""
@@ -69,6 +75,10 @@ class Group(NamedTuple):
     guesses: bytes | None = None
     head_task: int = 0
     """The last task of the head that was in force when it came, which `guesses` score."""
+    is_ageless: bool = False
+    """The operator took it in after it had expired, so `max_age` no longer takes it."""
+    mark: int = 0
+    """The row of `marks` at which its device last had to be told of its state."""
     space: str = ""
     """The one that it was made in."""
     seq: int = 0
@@ -164,8 +174,9 @@ _OF_DEVICE = (
 )
 _NEWEST = _OF_CLASS.order_by(ledger.c.seq.desc()).limit(sa.bindparam("count"))
 _OLDEST = (
-    _OF_CLASS.where(ledger.c.state != State.DROPPED)
-    .order_by(ledger.c.seq)
+    _OF_CLASS.where(ledger.c.state == sa.bindparam("state"))
+    .where(ledger.c.is_ageless == sa.bindparam("is_ageless"))
+    .order_by(ledger.c.task, ledger.c.seq)
     .limit(sa.bindparam("count"))
 )
 _NEXT_DEVICE = sa.select(sa.func.min(ledger.c.device)).where(
@@ -187,8 +198,13 @@ class ClassReader(NamedTuple):
         return self._fetch(_NEWEST, count=count)
 
     def oldest(self, count: int) -> list[Group]:
-        """Of those that are not dropped."""
-        return self._fetch(_OLDEST, count=count)
+        """Of those that are judged. Each kind is asked for apart, so that an index serves it."""
+        found = [
+            group
+            for state, is_ageless in product(JUDGED, (False, True))
+            for group in self._fetch(_OLDEST, state=state, is_ageless=is_ageless, count=count)
+        ]
+        return sorted(found, key=lambda group: group.seq)[:count]
 
     def of_each_device(self, devices: int, count: int) -> list[Group]:
         """The `count` groups of lowest rank of each of so many devices."""

@@ -84,15 +84,15 @@ def restore(db: sa.Connection, old: HeadRow, now: float) -> HeadRow:
     """A copy of a kept head, with only the classes that the fleet still has, as now named."""
     head = load(db, old.tag)
     assert head is not None
-    names = {row.id: row.name for row in classes.rows(db).values()}
+    names = classes.names_for_heads(db)
     return add(db, head.with_classes(names), old.tasks, now, restored_from=old.version)
 
 
 def follow_classes(db: sa.Connection, now: float) -> None:
     """For a head in force that no new one will replace: rename and remove classes in it too."""
-    tag, names = fleet.read(db).head, classes.rows(db)
+    tag, names = fleet.read(db).head, classes.names_for_heads(db)
     head = load(db, tag)
-    if head and any(c.id not in names or names[c.id].name != c.name for c in head.classes):
+    if head and any(names.get(c.id) != c.name for c in head.classes):
         in_force = next(row for row in rows(db) if row.tag == tag)
         fleet.update(db, head=restore(db, in_force, now).tag)
 

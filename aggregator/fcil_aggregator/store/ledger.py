@@ -6,8 +6,9 @@ from itertools import chain
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
-from fcil_aggregator.store import classes, edits, fleet, groups, heads, intake
+from fcil_aggregator.store import classes, edits, fleet, groups, heads, intake, marks
 from fcil_aggregator.store.batching import rows_with
 from fcil_aggregator.store.classes import Name, Room
 from fcil_aggregator.store.edits import Edit
@@ -21,6 +22,8 @@ from fcil_proto.stored.records import StoredArray
 
 _MOST_SPACES = 8
 """A group keeps its means in at most this many, which bounds what reading it costs."""
+_IS_MARKED = ledger.c.mark > sa.literal_column("0")
+"""Spelt out, since a partial index serves only a query that repeats its condition."""
 
 LeftOutIds = defaultdict[tuple[str, int], list[bytes]]
 """By the reason, and by the class that they look like."""
@@ -152,28 +155,42 @@ def _changed(group: Group, change: Change, space: str | None, known: dict[str, N
 
 def standing(db: sa.Connection, family: str, review: Review) -> Standing:
     """What the operator and the aggregator have made of a family's groups."""
-    query = sa.select(ledger.c.state, ledger.c.looks_like, ledger.c.id).where(
-        IS_LEFT_OUT,
-        ledger.c.state.in_([state for state in State if state is not State.KEPT]),
-        ledger.c.family == family,
-    )
+    since = marks.number_of(db, review.since)
     ids: LeftOutIds = defaultdict(list)
-    for state, looks_like, group_id in db.execute(query):
-        ids[state, looks_like].append(group_id)
+    for group_id, verdict in verdicts(db, family, since).items():
+        ids[verdict].append(group_id)
     # Format 1 removed a class's groups without a trace, so their devices have to ask.
     asked = [(family, group_id) for group_id in review.groups]
     for _, group_id in set(asked) - GroupKeeper(db).find(asked).keys():
         ids[State.REMOVED, NO_CLASS].append(group_id)
-    return standing_of(db, ids)
+    mark = marks.newest(db) if ids or since else b""
+    return replace(standing_of(db, ids), mark=mark, is_partial=bool(since))
+
+
+def verdicts(db: sa.Connection, family: str, since: int) -> dict[bytes, tuple[str, int]]:
+    """By id, why each of a family's groups is left out, and the class that it looks like.
+
+    After the mark `since`, what was dropped, expired or blocked is listed only if it has changed,
+    since that piles up with the years. A group that is kept again has an empty reason.
+    """
+    own = sa.select(*ledger.c["id", "state", "looks_like"]).where(ledger.c.family == family)
+    states = [*groups.SET_ASIDE, State.REMOVED] if since else set(State) - {State.KEPT}
+    rows = list(db.execute(own.where(IS_LEFT_OUT, ledger.c.state.in_(states))))
+    if since:
+        rows += db.execute(own.where(_IS_MARKED, ledger.c.mark > since))
+    return {key: ("" if state == State.KEPT else state, like) for key, state, like in rows}
 
 
 def standing_of(db: sa.Connection, ids: LeftOutIds) -> Standing:
     names = {row.id: row.name for row in classes.rows(db).values()} if ids else {}
     left_out = tuple(
-        LeftOut(state, tuple(members), names.get(looks_like, ""))
+        LeftOut(State.DROPPED, tuple(members), cause=state)
+        if state in (State.EXPIRED, State.BLOCKED)
+        else LeftOut(state, tuple(members), names.get(looks_like, ""))
         for (state, looks_like), members in ids.items()
     )
-    return Standing(fleet.read(db).edition, classes.aliases(db), left_out)
+    edition, blocked = fleet.read(db).edition, tuple(classes.blocked_keys(db))
+    return Standing(edition, classes.aliases(db), left_out, blocked=blocked)
 
 
 def spaces(db: sa.Connection) -> set[str]:

@@ -190,6 +190,23 @@ merge_suggestions = sa.Table(
     _column("target", sa.Integer),
 )
 
+# Each name of a class that the operator has blocked, and what the class was called then.
+blocks = sa.Table(
+    "blocks",
+    metadata,
+    _column("key", sa.Text, primary_key=True),
+    _column("name", sa.Text),
+)
+
+# When each task closed. One with no row counts as closed with the last before it that has one.
+task_ends = sa.Table(
+    "task_ends",
+    metadata,
+    _column("task", sa.Integer, primary_key=True, autoincrement=False),
+    _column("time", sa.Double),
+    sa.Index("task_ends_by_time", "time", "task"),
+)
+
 # Each contribution and amendment, so that a repeat counts once.
 entries = sa.Table(
     "entries",
@@ -232,12 +249,16 @@ ledger = sa.Table(
     _column("images", sa.Integer),
     sa.Column("guesses", sa.LargeBinary),
     _column("head_task", sa.Integer),
+    _column("is_ageless", sa.Boolean),
+    _column("mark", sa.BigInteger),
     _column("space", sa.Text),
     _group_seq(),
     sa.Index("ledger_by_id", "family", "id"),
     sa.Index("ledger_by_rank", "class_id", "state", "rank"),
     sa.Index("ledger_by_device", "class_id", "device", "rank"),
     sa.Index("ledger_by_age", "class_id", "seq"),
+    sa.Index("ledger_by_task", "class_id", "state", "is_ageless", "task", "seq"),
+    _partial_index("ledger_by_mark", "mark > 0", "family", "mark"),
     _partial_index("ledger_left_out", "state <> 'kept'", "state", "family"),
     _partial_index("ledger_scored", "guesses IS NOT NULL", "seq"),
 )
@@ -278,7 +299,7 @@ pieces = sa.Table(
     _column("masked", sa.LargeBinary),
     sa.Column("kind", sa.LargeBinary),
     _column("floor", sa.Integer, 0),
-    # The row of `piece_marks` that followed its last change, or 0 until there is one.
+    # The row of `marks` that followed its last change, or 0 until there is one.
     _column("mark", sa.BigInteger, 0, onupdate=0),
     _partial_index("pieces_by_kind", "kind IS NOT NULL", "kind", "device", "floor", "seq"),
     sa.Index("pieces_by_mark", "family", "mark"),
@@ -289,9 +310,9 @@ pieces = sa.Table(
     sqlite_autoincrement=True,
 )
 
-# Moments at which pieces have changed. A device asks for what has changed since one of them.
-piece_marks = sa.Table(
-    "piece_marks",
+# Moments at which pieces or verdicts have changed. A device asks for the changes since one.
+marks = sa.Table(
+    "marks",
     metadata,
     _long_serial("seq"),
     _column("nonce", sa.LargeBinary),

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet
 from fcil_aggregator.store.database import decoding
-from fcil_aggregator.store.groups import NO_CLASS, SET_ASIDE, State
+from fcil_aggregator.store.groups import JUDGED, NO_CLASS, State
 from fcil_aggregator.store.schema import ledger
 from fcil_learning.evaluation.quality import Scored
 
@@ -34,7 +34,7 @@ def newest(db: sa.Connection) -> list[Score]:
     found = []
     rows = db.execute(query.order_by(ledger.c.seq.desc()).limit(_NEWEST_GROUPS))
     for task, head_task, device, class_id, state, space, data in rows:
-        if state not in (State.KEPT, *SET_ASIDE) or class_id == NO_CLASS:
+        if state not in JUDGED or class_id == NO_CLASS:
             continue
         # A group may have been corrected to a class that the head lacked when it was scored.
         if head_task < registry[class_id].first_task:

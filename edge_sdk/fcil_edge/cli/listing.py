@@ -18,6 +18,8 @@ _SHOWN_LABELS = 3
 _REASONS = {
     "removed": "removed by the operator",
     "dropped": "dropped by the operator",
+    "expired": "aged out, since the fleet has newer ones",
+    "blocked": "left out, since the operator has blocked the class",
     "disputed": "set aside, since the rest of the fleet disagrees",
     "harmful": "set aside, since they do not fit what the fleet knows",
     "no_room": "held, since the fleet has no room for the class",

@@ -121,10 +121,12 @@ def any_only_in(db: sqlite3.Connection, key: str, uses: Sequence[Use], old: str,
     return bool(scalar(db, query, key, new, old))
 
 
-def images_lacking(db: sqlite3.Connection, key: str, uses: Sequence[Use], space: str) -> int:
-    """The known images of the class, with one of these uses, that have no features in `space`."""
-    query = f"SELECT sum(traced) FROM parts WHERE {_lacking_space(uses)}"
-    return int(scalar(db, query, key, space) or 0)
+def images_lacking(
+    db: sqlite3.Connection, key: str, uses: Sequence[Use], space: str
+) -> dict[int | None, int]:
+    """By group: the class's known images, with one of these uses, that lack `space`."""
+    query = f"SELECT group_number, sum(traced) FROM parts WHERE {_lacking_space(uses)} GROUP BY 1"
+    return dict(db.execute(query, (key, space)))
 
 
 def _lacking_space(uses: Sequence[Use]) -> str:

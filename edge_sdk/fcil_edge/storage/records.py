@@ -169,6 +169,8 @@ class FleetRecord(Record, frozen=True):
     standing_mark: bytes = b""
     aliases: dict[str, str] = {}
     """The name now, by the `name_key` of each earlier name."""
+    blocked: frozenset[str] = frozenset()
+    """The `name_key` of each name that the operator keeps out."""
     held_back: str = ""
     vector_length: int | None = None
     """For plain vectors, once it is known."""

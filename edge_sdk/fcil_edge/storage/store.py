@@ -95,6 +95,10 @@ class DeviceStore(Database):
     def current_key(self, name: str) -> str:
         return name_key(self.current_name(name))
 
+    def is_blocked(self, name: str) -> bool:
+        """Whether the operator keeps the class out."""
+        return name_key(name) in self.fleet.blocked
+
     def view_radius(self, space: str) -> float:
         """For a space whose extractor has gone, it is that of the device's present one."""
         scales = self.fleet.scales

@@ -11,7 +11,7 @@ from fcil_edge.storage.records import GroupState
 NO_ROOM = "no_room"
 """Why a group is left out, besides the aggregator's own reasons, if its class did not fit."""
 REMOVED = "removed"
-TAKEN_OUT = REMOVED, "dropped"
+TAKEN_OUT = REMOVED, "dropped", "expired", "blocked"
 """The reasons that are the operator's decision."""
 SET_ASIDE = "disputed", "harmful"
 """Those that every standing lists in full."""
@@ -73,9 +73,10 @@ def scenes_taken_out(db: sqlite3.Connection) -> dict[int, int]:
     """For each scene of a group that the operator took out, the last part that there was then."""
     query = (
         "SELECT scene, last_part FROM verdicts CROSS JOIN groups ON number = verdicts.group_number "
-        "CROSS JOIN parts ON parts.group_number = number WHERE reason IN (?, ?) AND wanted = told"
+        "CROSS JOIN parts ON parts.group_number = number "
+        f"WHERE reason IN {TAKEN_OUT} AND wanted = told"
     )
-    return dict(db.execute(query, TAKEN_OUT))
+    return dict(db.execute(query))
 
 
 def unconfirmed(db: sqlite3.Connection, most: int) -> list[bytes]:

@@ -98,6 +98,7 @@ def progress(store: DeviceStore, floor: int, *, own_labels: bool = False) -> dic
                 sharing=sharing,
                 fleet_name="" if name_key(alias) == listed else alias,
                 learn_again=sum(outdated[key] for key in keys),
+                blocked=store.is_blocked(name),
             )
     return found
 

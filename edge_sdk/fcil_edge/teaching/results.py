@@ -138,9 +138,10 @@ class LeftOut:
     """Images of the class `name` that this device offered, and that the fleet's head lacks.
 
     Attributes:
-        reason: `removed` or `dropped` by the operator; `disputed` or `harmful`, as the aggregator
-            judged; `no_room` for another class; what `Synced.held_back` says; or, in a masked
-            fleet, one of the reasons in docs/privacy.md, such as `unfilled`.
+        reason: `removed`, `dropped` or `blocked` by the operator; `expired`, being older than the
+            fleet's `max_age`; `disputed` or `harmful`, as the aggregator judged; `no_room` for
+            another class; what `Synced.held_back` says; or, in a masked fleet,
+            one of the reasons in docs/privacy.md, such as `unfilled`.
         detail: The class that images which were set aside look like, or why there was no room.
     """
 
@@ -200,6 +201,8 @@ class Progress:
         fleet_name: What the fleet calls it, if that is not the name that it is listed by.
         learn_again: Its images that the app should learn again, or replace with new ones, since
             they have no features under the fleet's newest extractor.
+        blocked: Whether the operator keeps the class out. This device then does not predict it
+            either, unless its sharing is `private`.
     """
 
     views: int
@@ -212,3 +215,4 @@ class Progress:
     sharing: Sharing = "blended"
     fleet_name: str = ""
     learn_again: int = 0
+    blocked: bool = False

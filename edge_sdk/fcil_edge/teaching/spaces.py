@@ -124,7 +124,12 @@ def images_to_learn_again(store: DeviceStore, db: sqlite3.Connection) -> Counter
         for key in classes.read_all(db):
             uses[key] += Use.GROUPED, Use.HELD
     space = plan.new_space or store.fleet.space or ""
-    return Counter({key: parts.images_lacking(db, key, uses[key], space) for key in uses})
+    found: Counter[str] = Counter()
+    for key in uses:
+        for group, count in parts.images_lacking(db, key, uses[key], space).items():
+            if group is None or verdicts.reason_of(db, group) not in verdicts.TAKEN_OUT:
+                found[key] += count
+    return found
 
 
 def save_map(store: DeviceStore, source: str, translation: Translation) -> None:

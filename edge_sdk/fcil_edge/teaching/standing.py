@@ -17,12 +17,12 @@ from fcil_proto.names import clean_name, name_key
 
 def review(store: DeviceStore, *, is_masked: bool) -> Review:
     """What to ask the fleet."""
+    mark = store.fleet.standing_mark
     with store.transaction() as db:
         if is_masked:
-            mark = store.fleet.standing_mark
             pieces = verdicts.without_batch(db, limits.CHECKED_ENTRIES, only_untold=bool(mark))
             return Review(pieces=tuple(pieces), since=mark)
-        return Review(groups=tuple(verdicts.unconfirmed(db, limits.CHECKED_ENTRIES)))
+        return Review(groups=tuple(verdicts.unconfirmed(db, limits.CHECKED_ENTRIES)), since=mark)
 
 
 def apply_standing(store: DeviceStore, standing: Standing, asked: Review) -> None:
@@ -40,12 +40,12 @@ def apply_standing(store: DeviceStore, standing: Standing, asked: Review) -> Non
         # While groups are left to ask about, the next link asks again.
         edition = 0 if len(asked.groups) == limits.CHECKED_ENTRIES else standing.edition
         fleet = replace(store.fleet, edition=edition, aliases=aliases, standing_mark=standing.mark)
-        store.save_fleet(fleet)
+        store.save_fleet(replace(fleet, blocked=frozenset(map(name_key, standing.blocked))))
 
 
 def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
     said = {
-        group: Verdict(item.reason, item.looks_like)
+        group: Verdict(item.cause or item.reason, item.looks_like)
         for item in standing.left_out
         for group in item.groups
     }

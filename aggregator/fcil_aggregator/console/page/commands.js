@@ -27,7 +27,12 @@ export class Commands {
   }
 
   forClass(name) {
-    return this.#dropping(`--class=${name}`);
+    const blocking = this.#onClass("To keep it out, whoever teaches it", "block", name);
+    return [...this.#dropping(`--class=${name}`), blocking];
+  }
+
+  forBlocked(name) {
+    return [this.#onClass("To take it in again", "unblock", name)];
   }
 
   forDevice(id) {
@@ -64,6 +69,12 @@ export class Commands {
       this.#remedy("To leave its data out of heads", "aggregator", "drop", ...options),
       this.#remedy("To take in what is left out", "aggregator", "accept", ...options),
     ];
+  }
+
+  /** A name that begins with a dash needs `--` before it. */
+  #onClass(when, action, name) {
+    const { command } = this.#remedy(when, "aggregator", "class", action);
+    return { when, command: `${command} ${name.startsWith("-") ? "-- " : ""}${quoted(name)}` };
   }
 
   #remedy(when, ...words) {

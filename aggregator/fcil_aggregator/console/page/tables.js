@@ -151,6 +151,20 @@ function portionTable(field, commands) {
 
 const unpaired = portionTable("unpaired", (row, commands) => commands.forPortion(row));
 const dropped = portionTable("dropped", (row, commands) => commands.forLeftOut(row));
+const expired = portionTable("expired", (row, commands) => commands.forLeftOut(row));
+
+const blocked = {
+  rows: ({ status }) => Object.entries(status.blocked).map(([name, images]) => ({ name, images })),
+  key: (row) => row.name,
+  name: (row) => row.name,
+  text: (row) => row.name,
+  commands: (row, commands) => commands.forBlocked(row.name),
+  pageSize: 5,
+  columns: [
+    { ...textColumn("Class", (row) => row.name), sorted: "ascending" },
+    numberColumn("Images", (row) => row.images),
+  ],
+};
 
 function headOrigin(head) {
   return head.restored_from ? `restored from ${head.restored_from}` : `task ${head.tasks - 1}`;
@@ -203,4 +217,15 @@ const bytes = {
   ],
 };
 
-export const TABLES = { unpaired, confusions, classes, devices, dropped, heads, log, bytes };
+export const TABLES = {
+  unpaired,
+  confusions,
+  classes,
+  devices,
+  dropped,
+  expired,
+  blocked,
+  heads,
+  log,
+  bytes,
+};

@@ -3,6 +3,8 @@
 const LEFT_OUT = {
   removed: "the operator removed the class",
   dropped: "the operator dropped them",
+  expired: "they are old, and it has newer ones",
+  blocked: "the operator has blocked the class",
   disputed: "other devices know them by another name",
   harmful: "they do not fit what it knows",
   no_room: "it has no room for another class",

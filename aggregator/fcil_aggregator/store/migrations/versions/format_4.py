@@ -1,6 +1,7 @@
-"""From format 3: means by space, each group's label and scored head, and merges that can split."""
+"""From format 3: means by space, each group's label and scored head, splits, ages and blocks."""
 
 import json
+import time
 import unicodedata
 from typing import Any
 
@@ -35,6 +36,7 @@ def upgrade() -> None:
     _remake_ledger(db)
     _remake_sums(db)
     _extend_pieces()
+    _add_ages_and_blocks(db)
     op.execute("UPDATE fleet SET format = 4")
 
 
@@ -67,19 +69,22 @@ def _remake_ledger(db: sa.Connection) -> None:
         sa.Column("seq", _LONG, primary_key=True, autoincrement=False),
         *_required(sa.Text, "family", "device", "label", "state", "space"),
         *_required(sa.LargeBinary, "id"),
-        *_required(sa.Boolean, "accepted"),
+        *_required(sa.Boolean, "accepted", "is_ageless"),
+        *_required(sa.BigInteger, "mark"),
         *_required(sa.Integer, "head_task", *_INTEGERS),
         sa.Column("guesses", sa.LargeBinary),
     )
     op.execute(
-        f"INSERT INTO ledger ({_KEPT}, label, head_task) "
-        f"SELECT {_KEPT}, '', task - 1 FROM old_ledger"
+        f"INSERT INTO ledger ({_KEPT}, label, head_task, is_ageless, mark) "
+        f"SELECT {_KEPT}, '', task - 1, FALSE, 0 FROM old_ledger"
     )
     op.drop_table("old_ledger")
     op.create_index("ledger_by_id", "ledger", ["family", "id"])
     op.create_index("ledger_by_rank", "ledger", ["class_id", "state", "rank"])
     op.create_index("ledger_by_device", "ledger", ["class_id", "device", "rank"])
     op.create_index("ledger_by_age", "ledger", ["class_id", "seq"])
+    op.create_index("ledger_by_task", "ledger", ["class_id", "state", "is_ageless", "task", "seq"])
+    _partial_index("ledger_by_mark", "ledger", "mark > 0", "family", "mark")
     _partial_index("ledger_left_out", "ledger", "state <> 'kept'", "state", "family")
     _partial_index("ledger_scored", "ledger", "guesses IS NOT NULL", "seq")
     labelling = sa.text("UPDATE ledger SET label = :label WHERE class_id = :id")
@@ -115,7 +120,7 @@ def _extend_pieces() -> None:
     op.create_index("pieces_by_mark", "pieces", ["family", "mark"])
     _partial_index("pieces_unmarked", "pieces", "mark = 0", "mark")
     op.execute("UPDATE pieces SET state = 'new' WHERE state = 'unfilled'")
-    for table, column in ("piece_marks", "nonce"), ("changed_batches", "batch"):
+    for table, column in ("marks", "nonce"), ("changed_batches", "batch"):
         op.create_table(
             table,
             sa.Column("seq", _LONG, primary_key=True),
@@ -129,6 +134,21 @@ def _extend_pieces() -> None:
         *_required(sa.Integer, "views", "devices"),
         *_required(sa.BigInteger, "last_copy"),
     )
+
+
+def _add_ages_and_blocks(db: sa.Connection) -> None:
+    """Nothing says when the earlier tasks closed, so their age counts from now."""
+    op.create_table(
+        "blocks", sa.Column("key", sa.Text, primary_key=True), *_required(sa.Text, "name")
+    )
+    op.create_table(
+        "task_ends",
+        sa.Column("task", sa.Integer, primary_key=True, autoincrement=False),
+        *_required(sa.Double, "time"),
+    )
+    op.create_index("task_ends_by_time", "task_ends", ["time", "task"])
+    closed = sa.text("INSERT INTO task_ends SELECT 0, :now FROM fleet WHERE task > 0")
+    db.execute(closed, {"now": time.time()})
 
 
 def _partial_index(name: str, table: str, condition: str, *columns: str) -> None:
