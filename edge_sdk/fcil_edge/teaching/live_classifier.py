@@ -79,7 +79,8 @@ class LiveClassifier:
         """As `invalidate_on_commit`, for a transaction that only adds these frames."""
         with self._store.changing_predictions() as db:
             solved = self._solved
-            if solved is None or solved.space != frames[0].frame.space:
+            any_blocked = any(self._store.is_blocked(new.key) for new in frames)
+            if solved is None or solved.space != frames[0].frame.space or any_blocked:
                 self._store.after_commit(self.invalidate)
                 return
             by_class: defaultdict[str, list[tuple[Floats, bool]]] = defaultdict(list)

@@ -48,6 +48,8 @@ def taught(
     pooled, translator = _pool_rows(store, db), Translator(store, db)
     hidden, own = verdicts.scenes_taken_out(db), classes.read_all(db)
     for key in sorted(own, key=lambda key: (store.current_key(key), key)):
+        if store.is_blocked(key) and own[key].sharing != "private":
+            continue
         name = spelling.get(store.current_key(key)) or store.current_name(own[key].name)
         sources = (
             (Owner.PART, False, _part_rows(db, key, store.is_open_class(own[key].sharing), hidden)),
