@@ -14,6 +14,8 @@ from fcil_backbone.settings import Augmentation
 
 IGNORED = -100
 """The label that `cross_entropy` passes over."""
+_SHIFT_DIVISORS = {"shift": 16, "crop": 8, "crop-brightness": 8}
+"""An image moves by up to its side divided by this."""
 
 
 def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
@@ -24,7 +26,7 @@ def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
         return _resized_crop(images, 0.08, generator)
     count, size = len(images), images.shape[-1]
     angle = _uniform(-1, 1, count, generator) * math.radians(20 if kind == "rotate" else 0)
-    max_shift = size // 8 if kind.startswith("crop") else 0
+    max_shift = size // _SHIFT_DIVISORS[kind] if kind in _SHIFT_DIVISORS else 0
     pixels = torch.randint(
         -max_shift, max_shift + 1, (2, count), generator=generator, device=images.device
     )
@@ -34,6 +36,14 @@ def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
     if kind == "crop-brightness":
         images = _blend(images, images.new_zeros(()), 63 / 255, generator)
     return images
+
+
+def shrunk(pixels: Tensor, size: int) -> Tensor:
+    """uint8 images [N, 3, S, S] as [N, 3, size, size]."""
+    if size == pixels.shape[-1]:
+        return pixels
+    small = functional.interpolate(pixels.float(), size, mode="bilinear", antialias=True)
+    return small.round().to(torch.uint8)
 
 
 def key_view(images: Tensor, generator: Generator) -> Tensor:

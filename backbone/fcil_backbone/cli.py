@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fcil_backbone import options
-from fcil_backbone.presets import FCS_PRESETS
+from fcil_backbone.presets import FCS_PRESETS, PAPERS_PRESET
 from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study
 from fcil_proto.commands import running as command
 
@@ -35,14 +35,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _fcs(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
-    options.add_preset(parser, FCS_PRESETS)
-    parser.add_argument(
-        "--first-task-from",
-        type=Path,
-        metavar="DIR",
-        help="reuse the first task of another run, if it had the same data and settings",
-    )
-    options.add_features(parser)
+    options.add_preset(parser, FCS_PRESETS, PAPERS_PRESET)
+    options.add_features(parser, "last")
     options.add_hardware(parser)
     options.add_settings(parser, Study, "data")
     options.add_settings(parser, FcsTraining, "training")
@@ -90,7 +84,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="images like the fleet's, which make the extractor int8",
     )
-    options.add_features(parser)
+    options.add_features(parser, None)
 
 
 def _add_network(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from fcil_backbone.federated import FleetNetwork, Trainer
 from fcil_backbone.freezing import freeze
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.options import chosen, chosen_recipe
-from fcil_backbone.presets import FCS_PRESETS
+from fcil_backbone.presets import FCS_PRESETS, PAPERS_PRESET
 from fcil_backbone.runs import progress_bars, write_json
 from fcil_backbone.scoring import score
 from fcil_edge import Device
@@ -33,7 +33,7 @@ _JOIN_SECONDS = 10
 
 
 def fcs(arguments: Namespace) -> None:
-    preset = FCS_PRESETS[arguments.preset]
+    preset = FCS_PRESETS[arguments.preset or PAPERS_PRESET]
     study, settings = chosen(preset.study, arguments), chosen(preset.training, arguments)
     hardware = Hardware.choose(arguments.processor, arguments.precision)
     torch.backends.cudnn.benchmark = True  # A task has two batch shapes, and many steps of each.
@@ -111,7 +111,7 @@ def export(arguments: Namespace) -> None:
         trained.recipe.size,
         arguments.output,
         origin="federated",
-        features=arguments.features,
+        features=arguments.features or trained.recipe.features,
         calibration=arguments.calibration and image_files(arguments.calibration),
     )
     _print_export(exported)

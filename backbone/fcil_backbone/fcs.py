@@ -3,7 +3,9 @@
 import io
 import math
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ import torch
 from torch import Generator, Tensor, nn
 
 from fcil_backbone import losses
+from fcil_backbone.augment import shrunk
 from fcil_backbone.hardware import Hardware, mix_seeds
 from fcil_backbone.network import Network, calibration_network
+from fcil_backbone.presets import QUICK_DESCENT
 from fcil_backbone.prototypes import GroupMeans
 from fcil_backbone.runs import Report, describe, locked_run_folder, plan, require_same
+from fcil_backbone.schedules import image_size, stepped, trapezoid
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study, Training
-from fcil_backbone.steps import forward, make_optimizer, shuffled_batches
+from fcil_backbone.steps import Descent, forward, shuffled_batches
 from fcil_edge.datasets.splits import Dataset
 from fcil_learning.evaluation.metrics import Score
 from fcil_proto.errors import InputError, StateError
@@ -137,22 +142,21 @@ class FcsRun:
         images = self.data.train.only(self.tasks[task])
         pixels, labels = hardware.load(images, self.classes, self.settings.size)
         seed = mix_seeds(self.study.seed, task)
-        trainer = TaskTrainer(self.settings, hardware, before, len(self.tasks[task]), seed)
-        schedule, drops = self._schedule(task)
-        optimizer = make_optimizer(trainer.parameters(), schedule)
+        schedule, rate_share = self._schedule(task)
+        trainer = TaskTrainer(schedule, hardware, before, len(self.tasks[task]), seed)
+        descent = Descent(trainer.parameters(), trainer.network.head, schedule)
+        optimizer = descent.optimizer
         if unfinished:
             trainer.load_state_dict(unfinished["trainer"])
             optimizer.load_state_dict(unfinished["optimizer"])
         steps = math.ceil(len(labels) / schedule.batch)
         for epoch in range(unfinished["epochs"] if unfinished else 0, schedule.epochs):
-            drops_passed = sum(epoch >= drop * schedule.epochs for drop in drops)
-            optimizer.param_groups[0]["lr"] = schedule.rate * 0.1**drops_passed
+            size = image_size(schedule, epoch, schedule.epochs)
+            rate = schedule.rate * rate_share(epoch, schedule.epochs)
             generator = hardware.generator(seed, epoch)
             for step, batch in enumerate(shuffled_batches(len(labels), schedule.batch, generator)):
-                terms = trainer.terms(pixels[batch], labels[batch], generator)
-                optimizer.zero_grad()
-                torch.autograd.backward(losses.total(terms, self.settings))
-                optimizer.step()
+                terms = trainer.terms(shrunk(pixels[batch], size), labels[batch], generator)
+                descent.step(losses.total(terms, self.settings), rate)
                 report(f"Task {task}", epoch * steps + step + 1, schedule.epochs * steps)
             if trainer.network.has_diverged():
                 raise InputError(
@@ -170,18 +174,21 @@ class FcsRun:
         result = score(network, self.data.test, seen, self.settings.size, hardware)
         return TaskResult(network, group_means, [*scores, result])
 
-    def _schedule(self, task: int) -> tuple[Training, tuple[float, ...]]:
-        if task > 0:
-            return self.settings, _RATE_DROPS
+    def _schedule(self, task: int) -> tuple[FcsTraining, Callable[[int, int], float]]:
+        """How `task` is trained, and the share of its rate in one of a number of epochs."""
+        if task > 0:  # Features are distilled and calibrated at the size that they are used at.
+            return self.settings.changed(first_scale=1), partial(stepped, _RATE_DROPS)
         first = self.settings.changed(epochs=self.settings.first_epochs)
+        if first.first_quick:
+            return first.changed(**QUICK_DESCENT, contrast=0), trapezoid
         if first.first_sgd:
             sgd = first.changed(optimizer="sgd", rate=0.1, momentum=0.9, weight_decay=5e-4)
-            return sgd, _SGD_RATE_DROPS
-        return first, _RATE_DROPS
+            return sgd, partial(stepped, _SGD_RATE_DROPS)
+        return first, partial(stepped, _RATE_DROPS)
 
     def _load_first_task(self, other: Path) -> TaskResult | None:
         shared = {*Training.__struct_fields__, *Study.__struct_fields__} - {"epochs", "scenario"}
-        shared |= {"first_epochs", "first_sgd", "first_classes", "images"}
+        shared |= {"first_epochs", "first_sgd", "first_quick", "first_classes", "images"}
         ours = {name: value for name, value in self.description().items() if name in shared}
         require_same(other, ours, "Its first task would differ: leave out --first-task-from.")
         if not (other / _FIRST_TASK).exists():

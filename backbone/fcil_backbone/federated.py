@@ -12,15 +12,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from fcil_backbone import losses
+from fcil_backbone.augment import shrunk
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.network import Network, load_pretrained
+from fcil_backbone.schedules import image_size, round_rate
 from fcil_backbone.settings import MIN_GROUP, Recipe, check_classes, read_recipe, write_recipe
-from fcil_backbone.steps import forward, make_optimizer, shuffled_batches
+from fcil_backbone.steps import Descent, balancing_offsets, forward, shuffled_batches
 from fcil_edge.datasets.splits import Split
 from fcil_proto.errors import InputError
 from fcil_proto.files import write_atomically
 
 _log = logging.getLogger(__name__)
+_AGGREGATORS = "aggregator/"
+"""Begins the name of each array that `aggregator train` puts beside the network's."""
+_IMAGES = f"{_AGGREGATORS}images"
+"""If a round has this array, the answer gives in it the number of images that were trained on."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class FleetNetwork:
         network.initialise(seed % 2**64)
         if weights is not None:
             load_pretrained(network.extractor, weights)
+            # A random head would send noise back through the pretrained layers.
+            torch.nn.init.zeros_(network.head.weight)
         return cls(network, recipe, classes)
 
     def with_more_classes(self, classes: list[str], recipe: Recipe, seed: int = 0) -> Self:
@@ -52,7 +60,8 @@ class FleetNetwork:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], strings: Mapping[str, str]) -> Self:
         recipe, classes = read_recipe(strings)
-        return cls(Network.from_arrays(arrays, recipe, len(classes)), recipe, classes)
+        own = {name: x for name, x in arrays.items() if not name.startswith(_AGGREGATORS)}
+        return cls(Network.from_arrays(own, recipe, len(classes)), recipe, classes)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -78,11 +87,6 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
             f"Cannot read {path}: {error}. Give a file that fcil-backbone start or "
             "aggregator train wrote."
         ) from None
-
-
-def round_rate(recipe: Recipe, round: int, rounds: int) -> float:
-    """FCLPF's learning rate, which falls exponentially over a task. Rounds count from 0."""
-    return float(recipe.rate * (recipe.final_rate / recipe.rate) ** min(round / max(rounds, 1), 1))
 
 
 @dataclass
@@ -114,23 +118,24 @@ class Trainer:
             return None
         network = received.network.move_to(self.hardware.processor)
         pixels, labels = self.hardware.load(own, received.classes, settings.size)
-        optimizer = make_optimizer(network.parameters(), settings)
-        optimizer.param_groups[0]["lr"] = round_rate(settings, round, rounds)
-        generator = self.hardware.generator(seed, round)
+        pixels = shrunk(pixels, image_size(settings, round, rounds))
+        descent = Descent(network.parameters(), network.head, settings)
+        rate, generator = round_rate(settings, round, rounds), self.hardware.generator(seed, round)
+        offsets = balancing_offsets(network, labels) if settings.balance else None
         start = network.weights().detach()
         for _ in range(settings.epochs):
             for batch in shuffled_batches(len(labels), settings.batch, generator):
+                examples = pixels[batch], labels[batch]
                 step = forward(
-                    network, pixels[batch], labels[batch], settings, self.hardware, generator
+                    network, *examples, settings, self.hardware, generator, offsets=offsets
                 )
                 loss = step.classification + settings.contrast * step.contrast
                 if settings.proximal:
                     loss = loss + losses.proximal(network.weights(), start, settings.proximal)
-                optimizer.zero_grad()
-                torch.autograd.backward(loss)
-                optimizer.step()
+                descent.step(loss, rate)
         if network.has_diverged():
             _log.warning("Round %d: sat out, since training diverged. Lower the rate.", round)
             return None
         _log.info("Round %d of %d: trained on %d images.", round + 1, rounds, len(own))
-        return network.arrays()
+        weight = {_IMAGES: np.array([len(own)], np.float32)} if _IMAGES in arrays else {}
+        return network.arrays() | weight

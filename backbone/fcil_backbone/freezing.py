@@ -24,7 +24,7 @@ def freeze(
     return export_module(
         ResNetFeatures(network.extractor, features),
         output,
-        name=f"{origin} resnet18 {features} {size}px",
+        name=f"{origin} resnet{network.extractor.depth} {features} {size}px",
         size=size,
         mean=NORMALISATION.mean,
         std=NORMALISATION.std,

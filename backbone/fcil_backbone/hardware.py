@@ -26,7 +26,7 @@ class Hardware:
 
     @classmethod
     def choose(cls, processor: str | None = None, precision: str | None = None) -> "Hardware":
-        """By default CUDA in bfloat16 if a GPU works, and otherwise the CPU in float32."""
+        """By default CUDA if a GPU works, and bfloat16 if the processor computes in it."""
         gpus = torch.cuda.device_count()
         name = processor or ("cuda" if gpus else "cpu")
         match = re.fullmatch(r"cpu|cuda(?::(0|[1-9][0-9]*))?", name)
@@ -43,7 +43,8 @@ class Hardware:
                 raise InputError(f"torch cannot use {name} ({problem}). {advice}")
             _log.warning("Using the CPU, since torch cannot use the GPU (%s). %s", problem, advice)
             name = "cpu"
-        return cls(torch.device(name), precision == "bfloat16" if precision else name != "cpu")
+        mixed = precision == "bfloat16" if precision else name != "cpu" or _cpu_has_bfloat16()
+        return cls(torch.device(name), mixed)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.processor.type, torch.bfloat16, enabled=self.mixed)
@@ -68,6 +69,11 @@ class Hardware:
         labels = torch.tensor([index_of[label] for label in split.labels], dtype=torch.int64)
         images = torch.from_numpy(pixels).to(self.processor).permute(0, 3, 1, 2)
         return images, labels.to(self.processor)
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Other processors emulate it, which is slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def _gpu_problem(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""ResNet-18 with a linear head, and FCS's feature calibration network."""
+"""A ResNet with a linear head, and FCS's feature calibration network."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -18,25 +18,24 @@ from fcil_proto import limits
 from fcil_proto.errors import InputError
 
 NORMALISATION = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_EVALUATION_BATCH = 256
+_EVALUATION_BATCH = 64
 
 
-class ResNet18(nn.Module):
+class ResNet(nn.Module):
     """From images [N, 3, S, S] of 0 to 1 to features [N, 8 x width]. Layers have timm's names."""
 
     def __init__(self, settings: Training) -> None:
         super().__init__()
-        width, small = settings.width, settings.stem == 3
-        self.conv1 = nn.Conv2d(
-            3, width, settings.stem, 1 if small else 2, settings.stem // 2, bias=False
-        )
+        self.depth = settings.depth
+        width, stem = settings.width, settings.stem
+        self.conv1 = nn.Conv2d(3, width, stem, 1 if stem == 3 else 2, (stem - 1) // 2, bias=False)
         self.bn1 = nn.BatchNorm2d(width)
         self.act1 = nn.ReLU(inplace=True)
-        self.maxpool = nn.Identity() if small else nn.MaxPool2d(3, 2, 1)
-        self.layer1 = _stage(width, width, settings.attention)
-        self.layer2 = _stage(width, 2 * width, settings.attention)
-        self.layer3 = _stage(2 * width, 4 * width, settings.attention)
-        self.layer4 = _stage(4 * width, 8 * width, settings.attention)
+        self.maxpool = nn.MaxPool2d(3, 2, 1) if stem == 7 else nn.Identity()
+        self.layer1 = _stage(width, width, settings)
+        self.layer2 = _stage(width, 2 * width, settings)
+        self.layer3 = _stage(2 * width, 4 * width, settings)
+        self.layer4 = _stage(4 * width, 8 * width, settings)
         for name, values in ("mean", NORMALISATION.mean), ("std", NORMALISATION.std):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -48,13 +47,16 @@ class ResNet18(nn.Module):
         return last.float().mean((2, 3))
 
 
-def _stage(inputs: int, outputs: int, attention: bool) -> nn.Sequential:
+def _stage(inputs: int, outputs: int, settings: Training) -> nn.Sequential:
     stride = outputs // inputs
     shortcut = downsample_conv(inputs, outputs, 1, stride) if stride > 1 else None
-    first, second = BasicBlock(inputs, outputs, stride, shortcut), BasicBlock(outputs, outputs)
-    if attention:
-        first.se, second.se = CbamModule(outputs), CbamModule(outputs)
-    return nn.Sequential(first, second)
+    blocks = [BasicBlock(inputs, outputs, stride, shortcut)]
+    if settings.depth == 18:
+        blocks.append(BasicBlock(outputs, outputs))
+    if settings.attention:
+        for block in blocks:
+            block.se = CbamModule(outputs)
+    return nn.Sequential(*blocks)
 
 
 class Network(nn.Module):
@@ -71,7 +73,7 @@ class Network(nn.Module):
         self.rows_per_class = 4 if settings.rotations else 1
         self.class_rows = classes * self.rows_per_class
         pairs = new * (new - 1) // 2 if settings.mixes else 0
-        self.extractor = ResNet18(settings)
+        self.extractor = ResNet(settings)
         self.head = nn.Linear(8 * settings.width, self.class_rows + pairs)
 
     def initialise(self, seed: int) -> None:
@@ -147,19 +149,19 @@ class Network(nn.Module):
         return network
 
 
-def load_pretrained(extractor: ResNet18, weights: str) -> None:
-    """Start from a published ResNet-18. A 3x3 stem and attention keep their fresh weights."""
+def load_pretrained(extractor: ResNet, weights: str) -> None:
+    """Start from a published ResNet-18. A smaller stem and attention keep their fresh weights."""
     source = load_network(weights, DEFAULT_ARCHITECTURE, 224, "last")
     view = ResNetFeatures(extractor, "last")  # It shares the extractor's layers.
     ours, theirs = view.state_dict(), source.module.state_dict()
     for name, tensor in ours.items():
-        if ".se." in name or tensor.shape[1:] == (3, 3, 3):
+        if ".se." in name or tensor.shape[1:] in ((3, 3, 3), (3, 4, 4)):
             theirs[name] = tensor
     same = {name: x.shape for name, x in ours.items()} == {n: x.shape for n, x in theirs.items()}
     if not same or source.normalisation != NORMALISATION:
         raise InputError(
             f"{weights} does not fit. Fine-tuning needs a plain ResNet-18 with ImageNet's "
-            "normalisation, such as timm/resnet18.tv_in1k, and --width 64."
+            "normalisation, such as timm/resnet18.tv_in1k, --width 64 and --depth 18."
         )
     view.load_state_dict(theirs)
 

@@ -5,9 +5,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from fcil_backbone.presets import DEFAULT_PRESET, FEDERATED_FCS, FEDERATED_PRESETS
+from fcil_backbone.presets import (
+    FEDERATED_FCS,
+    FEDERATED_PRESETS,
+    PAPERS_PRESET,
+    QUICK_PRESET,
+    TUNING_PRESET,
+    FederatedPreset,
+)
 from fcil_backbone.settings import Recipe, Settings
-from fcil_export.settings import FeatureSet
+from fcil_export.settings import DEFAULT_WEIGHTS, FeatureSet
+from fcil_proto.errors import InputError
 
 _Group = TypeVar("_Group", bound=Settings)
 
@@ -46,21 +54,25 @@ def add_run(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for checkpoints and results; the same command resumes from it",
     )
+    parser.add_argument(
+        "--first-task-from",
+        type=Path,
+        metavar="DIR",
+        help="reuse the first task of another run, if it had the same data and settings",
+    )
     parser.add_argument("--int8", action="store_true", help="export in int8, not float32")
 
 
-def add_preset(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+def add_preset(parser: argparse.ArgumentParser, names: Collection[str], default: str) -> None:
+    """`default` tells the user what happens without the option, whose value is then None."""
     parser.add_argument(
-        "--preset",
-        choices=names,
-        default=DEFAULT_PRESET,
-        metavar="NAME",
-        help=f"{', '.join(names)} (default: %(default)s)",
+        "--preset", choices=names, metavar="NAME", help=f"{', '.join(names)} (default: {default})"
     )
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
-    add_preset(parser, FEDERATED_PRESETS)
+    default = f"{QUICK_PRESET}; {TUNING_PRESET} with --weights; {PAPERS_PRESET} with --fcs"
+    add_preset(parser, FEDERATED_PRESETS, default)
     parser.add_argument(
         "--weights",
         metavar="HUB_NAME_OR_FILE",
@@ -70,8 +82,16 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, Recipe, "recipe")
 
 
+def chosen_preset(arguments: argparse.Namespace) -> FederatedPreset:
+    ours = TUNING_PRESET if arguments.weights else QUICK_PRESET
+    name = arguments.preset or (PAPERS_PRESET if arguments.fcs else ours)
+    if name == TUNING_PRESET and not arguments.weights:
+        raise InputError(f"The preset {name} tunes a network. Add --weights {DEFAULT_WEIGHTS}.")
+    return FEDERATED_PRESETS[name]
+
+
 def chosen_recipe(arguments: argparse.Namespace) -> Recipe:
-    preset = FEDERATED_PRESETS[arguments.preset].recipe
+    preset = chosen_preset(arguments).recipe
     return chosen(preset.changed(**FEDERATED_FCS) if arguments.fcs else preset, arguments)
 
 
@@ -86,14 +106,14 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=["float32", "bfloat16"],
-        help="of the convolutions in training (default: bfloat16 on cuda, float32 on cpu)",
+        help="of the convolutions in training (default: bfloat16 if the processor has it)",
     )
 
 
-def add_features(parser: argparse.ArgumentParser) -> None:
+def add_features(parser: argparse.ArgumentParser, default: FeatureSet | None) -> None:
     parser.add_argument(
         "--features",
         choices=get_args(FeatureSet),
-        default="last",
-        help="what the extractor puts out, as in fcil-export (default: %(default)s)",
+        default=default,
+        help=f"what the extractor puts out (default: {default or 'as its recipe says'})",
     )

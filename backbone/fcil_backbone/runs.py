@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from filelock import FileLock, Timeout
 from rich.progress import TaskID
 
-from fcil_backbone.settings import Study, check_classes
+from fcil_backbone.settings import FORMAT_1_VALUES, Study, check_classes
 from fcil_edge.datasets.splits import Dataset
 from fcil_learning.evaluation.scenario import Scenario
 from fcil_proto.commands import display
@@ -60,7 +60,7 @@ def locked_run_folder(folder: Path, settings: Mapping[str, Any]) -> Iterator[Non
 def require_same(folder: Path, settings: Mapping[str, Any], remedy: str) -> None:
     """Raise unless the run in `folder` has each of `settings`."""
     try:
-        stored = dict(json.loads((folder / _SETTINGS).read_bytes()))
+        stored = {**FORMAT_1_VALUES, **json.loads((folder / _SETTINGS).read_bytes())}
     except (FileNotFoundError, ValueError, TypeError):
         raise InputError(f"{folder} holds no run, or its {_SETTINGS} is damaged.") from None
     differences = [

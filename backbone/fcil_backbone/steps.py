@@ -29,11 +29,47 @@ def shuffled_batches(count: int, batch: int, generator: Generator) -> tuple[Tens
     return order.tensor_split(math.ceil(count / batch))
 
 
-def make_optimizer(parameters: Iterable[nn.Parameter], settings: Training) -> torch.optim.Optimizer:
-    rate, decay = settings.rate, settings.weight_decay
-    if settings.optimizer == "adam":
-        return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
-    return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay)
+class Descent:
+    """An optimizer over `parameters`, of which `head`'s may have a higher rate."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], head: nn.Module, settings: Training):
+        self._parameters, self._settings = list(parameters), settings
+        # A boost of 1 leaves one group, as the optimizer in a checkpoint of format 1 has.
+        boosted = {*head.parameters()} if settings.head_boost != 1 else set()
+        groups = [{"params": [x for x in self._parameters if x not in boosted]}]
+        if boosted:
+            groups.append({"params": list(head.parameters())})
+        rate, decay, momentum = settings.rate, settings.weight_decay, settings.momentum
+        self.optimizer: torch.optim.Optimizer
+        if settings.optimizer == "adam":
+            self.optimizer = torch.optim.Adam(groups, rate, weight_decay=decay, fused=True)
+        else:
+            nesterov = settings.nesterov and momentum > 0
+            self.optimizer = torch.optim.SGD(
+                groups, rate, momentum, weight_decay=decay, nesterov=nesterov, fused=True
+            )
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        """Lower `loss` by one step at the learning rate `rate`."""
+        rates = rate, rate * self._settings.head_boost
+        for group, group_rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = group_rate
+        self.optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        if self._settings.clip:
+            nn.utils.clip_grad_norm_(self._parameters, self._settings.clip, foreach=True)
+        self.optimizer.step()
+
+
+def balancing_offsets(network: Network, labels: Tensor) -> Tensor:
+    """For each row of the head, the log of how much commoner its class is than an even share.
+
+    With these in the logits (Menon et al., ICLR 2021), the network need not learn which classes
+    this device happens to have. Every count is raised by one, so that none is zero.
+    """
+    counts = labels.bincount(minlength=network.class_rows // network.rows_per_class) + 1.0
+    offsets = (counts / counts.mean()).log().repeat_interleave(network.rows_per_class)
+    return nn.functional.pad(offsets, (0, network.head.out_features - network.class_rows))
 
 
 def forward(
@@ -44,9 +80,11 @@ def forward(
     hardware: Hardware,
     generator: Generator,
     negatives: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> ForwardPass:
     """Run uint8 images [N, 3, S, S] of classes [N]. `negatives` [P, D] are eq. 9's prototypes.
 
+    `offsets` are added to the logits, one for each row of the head.
     Only the extractor runs in mixed precision: the temperatures would magnify its rounding.
     """
     originals = pixels / 255
@@ -63,6 +101,8 @@ def forward(
     with hardware.autocast():
         features = network.extractor(images)
     logits = network.head(features)
+    if offsets is not None:
+        logits = logits + settings.temperature * offsets
     classification = losses.classification(logits, torch.cat(rows), settings.temperature)
     contrast = features.new_zeros(())
     if settings.contrast:

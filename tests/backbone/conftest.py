@@ -15,7 +15,7 @@ def _one_thread():
 
 @pytest.fixture(scope="session")
 def cpu():
-    return Hardware.choose("cpu")
+    return Hardware.choose("cpu", "float32")
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,8 @@ def test_views_are_images_drawn_one_by_one_from_the_seed(copies, kind):
     assert views.shape == copies.shape
     assert 0 <= views.min() <= views.max() <= 1
     distinct = len(views.flatten(1).unique(dim=0))
-    assert distinct == {"none": 1, "flip": 2}[kind] if kind in ("none", "flip") else distinct > 25
+    few = {"none": 1, "flip": 2, "shift": 2 * 3 * 3}
+    assert distinct == few[kind] if kind in few else distinct > 25
 
 
 def test_a_crop_is_a_whole_pixel_shift_over_black(copies, generator):

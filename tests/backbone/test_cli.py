@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 import safetensors
+import torch
+import torchvision
 
 from fcil_aggregator.admin.network_training import train_network
 from fcil_aggregator.admin.operator import Operator
@@ -15,6 +17,7 @@ from fcil_aggregator.serving.server import serving
 from fcil_aggregator.settings import make_settings
 from fcil_backbone.cli import main
 from fcil_backbone.federated import FleetNetwork
+from fcil_backbone.presets import FEDERATED_PRESETS, QUICK_PRESET, TUNING_PRESET
 from fcil_edge import Device, Extractor
 from fcil_edge.datasets.splits import folder_split
 from fcil_fleet import Fleet
@@ -114,6 +117,26 @@ def test_a_device_that_is_refused_does_not_wait(tmp_path, monkeypatch):
             run(f"device {images} --state {tmp_path}/second --join {code}")
 
 
+def test_start_gives_the_quick_recipe_and_export_its_features(data_folder, tmp_path, monkeypatch):
+    run(f"start --classes {data_folder}/train -o {tmp_path}/start")
+    assert FleetNetwork.read(tmp_path / "start").recipe == FEDERATED_PRESETS[QUICK_PRESET].recipe
+    names = []
+    monkeypatch.setattr("fcil_backbone.commands._print_export", names.append)
+    monkeypatch.setattr("fcil_backbone.freezing.export_module", lambda *_, name, **__: name)
+    run(f"export {tmp_path}/start -o {tmp_path}/x.onnx")
+    assert names == ["federated resnet10 wide 32px"]
+
+
+def test_weights_alone_give_the_recipe_for_tuning(data_folder, tmp_path):
+    published = torchvision.models.resnet18().state_dict()
+    torch.save(published, tmp_path / "r.pt")
+    run(f"start --classes {data_folder}/train -o {tmp_path}/start --weights {tmp_path}/r.pt")
+    started = FleetNetwork.read(tmp_path / "start")
+    assert started.recipe == FEDERATED_PRESETS[TUNING_PRESET].recipe
+    assert started.network.extractor.conv1.weight.equal(published["conv1.weight"])
+    assert not started.network.head.weight.any()
+
+
 def test_a_started_network_is_evaluated_and_exported(data_folder, tmp_path, capsys):
     names, network, output = tmp_path / "names.txt", tmp_path / "network", tmp_path / "x.onnx"
     names.write_text("\ufeff1\r\n 2 \r\n\r\n")
@@ -141,6 +164,7 @@ def test_a_started_network_is_evaluated_and_exported(data_folder, tmp_path, caps
         ("start --classes {data}/train -o {tmp}/none/x", "folder that exists"),
         ("start --classes {data}/train/0/000.png -o {tmp}/x", "not UTF-8"),
         ("export {data}/train/0/000.png -o {tmp}/x", "aggregator train wrote"),
+        ("start --classes {data}/train -o {tmp}/x --preset pretrained", "Add --weights"),
         ("export {tmp}/none -o {tmp}/x", "aggregator train wrote"),
     ],
 )

@@ -69,6 +69,25 @@ def test_an_interrupted_run_ends_exactly_as_a_whole_one(finished, rerun):
     assert len(steps) == 80 + 40 + 5 + 2  # Only the two broken epochs' steps are repeated.
 
 
+def test_a_quick_first_task_learns_on_growing_images_with_no_key_views(
+    data, cpu, tmp_path, monkeypatch
+):
+    sizes, terms = [], TaskTrainer.terms
+
+    def watched(trainer, pixels, *rest):
+        found = terms(trainer, pixels, *rest)
+        sizes.append((pixels.shape[-1], bool(found.contrast)))
+        return found
+
+    monkeypatch.setattr(TaskTrainer, "terms", watched)
+    quick = FCS_PRESETS["cifar100-5-quick"].training.changed(
+        width=8, size=16, batch=16, augmentation="none", first_epochs=6, epochs=1
+    )
+    learned = FcsRun(data, STUDY, quick, cpu, tmp_path).train(quiet)
+    assert sizes == [(8, False)] * 40 + [(16, False)] * 20 + [(16, True)] * 5
+    assert learned.scores[0].accuracy > 70  # Chance is 25.
+
+
 def test_a_reused_first_task_changes_nothing(finished, rerun):
     tasks = set()
     assert_same(rerun(lambda what, *_: tasks.add(what), finished[0].folder), finished[1])

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from fcil_backbone.federated import FleetNetwork, Trainer, round_rate
+from fcil_backbone.augment import shrunk
+from fcil_backbone.federated import FleetNetwork, Trainer
 from fcil_backbone.hardware import Hardware
-from fcil_backbone.presets import FEDERATED_FCS
+from fcil_backbone.presets import FEDERATED_FCS, FEDERATED_PRESETS, QUICK_PRESET
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import Recipe, write_recipe
 from fcil_edge.datasets.splits import Split
@@ -45,9 +46,20 @@ def test_one_step_is_plain_sgd_at_the_rounds_rate(data, cpu):
         np.testing.assert_allclose(update[name], expected.detach(), atol=1e-4)
 
 
-def test_the_rate_falls_tenfold_over_a_task():
-    rates = [round_rate(Recipe(), round, 100) for round in (0, 100, 500)]
-    assert rates == pytest.approx([0.1, 0.01, 0.01])
+def test_one_step_follows_the_quick_recipe(data, cpu):
+    quick = FEDERATED_PRESETS[QUICK_PRESET].recipe
+    recipe = quick.changed(width=8, size=16, epochs=1, augmentation="none", clip=0.1, head_boost=3)
+    images, start = data.train.only(CLASSES[:2]).limited(7), FleetNetwork.start(recipe, CLASSES)
+    strings = write_recipe(recipe, CLASSES)
+    update = Trainer(images, cpu).train(start.network.arrays(), strings, round=2, rounds=9, seed=0)
+    pixels, labels = cpu.load(images, CLASSES, 16)
+    logits = start.network.head(start.network.extractor(shrunk(pixels, 8) / 255))
+    torch.nn.functional.cross_entropy(logits + torch.tensor([8, 8, 1, 1]).log(), labels).backward()
+    assert torch.nn.utils.clip_grad_norm_(start.network.parameters(), 0.1) > 0.1
+    for name, x in start.network.named_parameters():
+        rate = recipe.rate * (1 + recipe.momentum) * (3 if name.startswith("head") else 1)
+        expected = x - rate * (x.grad + recipe.weight_decay * x)
+        np.testing.assert_allclose(update[name], expected.detach(), atol=1e-5)
 
 
 def test_a_round_depends_on_its_seed_alone_and_leaves_its_input(data, cpu):
@@ -136,7 +148,14 @@ def test_a_gpu_that_does_not_work_is_not_chosen(problem, monkeypatch, caplog):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", fail)
-    assert Hardware.choose() == Hardware(torch.device("cpu"), mixed=False)
+    assert Hardware.choose() == Hardware.choose("cpu")
     assert problem in caplog.text
     with pytest.raises(InputError, match=problem):
         Hardware.choose("cuda")
+
+
+@pytest.mark.parametrize("has_it", [False, True])
+def test_a_cpu_trains_in_bfloat16_only_if_it_has_it(has_it, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    assert Hardware.choose("cpu").mixed == has_it
+    assert not Hardware.choose("cpu", "float32").mixed

@@ -18,6 +18,7 @@ from fcil_backbone.scoring import score
 from fcil_backbone.settings import write_recipe
 from fcil_edge import Extractor
 from fcil_edge.datasets.splits import load_dataset
+from fcil_fleet.training.rounds import train_task
 
 FCS = (
     "fcs --data data --scenario 2+1x2 --order-seed null --width 8 --size 16 --first-epochs 10 "
@@ -71,3 +72,12 @@ def test_a_fleets_network_exports_into_the_space_that_it_had():
     assert (again.info.space, again.info.format) == (stored.info.space, 1)
     images = load_dataset(Path("data")).test.images
     np.testing.assert_allclose(again.embed(images), stored.embed(images), atol=1e-4)
+
+
+def test_a_simulated_fleet_resumes_a_fleets_network():
+    file, data = Path("trained.safetensors"), load_dataset(Path("data"))
+    stored, done = FleetNetwork.read(file), []
+    cpu = Hardware.choose("cpu")
+    train_task(stored, [data.train], cpu, file, rounds=3, fraction=1, seed=0, progress=done.append)
+    assert done == [3]
+    assert FleetNetwork.read(file).recipe == stored.recipe

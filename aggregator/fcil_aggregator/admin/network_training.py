@@ -1,18 +1,21 @@
 """Federated training of a whole network, which to the aggregator is only named arrays.
 
 The operator's command holds the loop and the checkpoint. It posts one round at a time to the
-coordinator, so either can be stopped and started again.
+coordinator, so either can be stopped and started again. Of the recipe it reads two strings,
+`weighted` and `server_momentum`.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fcil_aggregator.coordination.network_rounds import NetworkOrder
+from fcil_aggregator.coordination.network_rounds import IMAGES, NetworkOrder, bounded
 from fcil_aggregator.store import cluster, mail
 from fcil_aggregator.store.database import Database
 from fcil_aggregator.store.state_folder import open_fleet
@@ -20,6 +23,11 @@ from fcil_proto.arrays import Array
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
 from fcil_proto.messages import TrainNetwork
+
+_LAST_STEP = "aggregator/step/"
+"""With an array's name after it: how the last round changed that array, in a checkpoint."""
+_STATISTICS = (".running_mean", ".running_var")
+"""Batch norm measures these, so they get no momentum, which could make a variance negative."""
 
 
 def train_network(
@@ -47,15 +55,41 @@ def train_network(
         done = int(found.pop("round", -1))
         if done < 0 or found != recipe:
             raise InputError(f"{output} is not a checkpoint of {start}. Choose another output.")
+    momentum = _server_momentum(recipe, start)
+    steps = {name: arrays.pop(name) for name in list(arrays) if name.startswith(_LAST_STEP)}
+    weights = {IMAGES: Array.of(np.zeros(1))} if recipe.get("weighted") == "true" else {}
     with open_fleet(state) as database:
         for index in range(done, rounds):
-            order = NetworkOrder(TrainNetwork(0, index, rounds, seed, recipe, arrays), fraction)
-            arrays = _await_round(database, order)
-            tensors = {name: array.values() for name, array in arrays.items()}
+            request = TrainNetwork(0, index, rounds, seed, recipe, arrays | weights)
+            mean = _await_round(database, NetworkOrder(request, fraction))
+            if momentum:
+                mean, steps = _with_momentum(arrays, mean, steps, momentum)
+            arrays = mean
+            tensors = {name: array.values() for name, array in (arrays | steps).items()}
             data = safetensors.numpy.save(tensors, recipe | {"round": str(index + 1)})
             write_atomically(output, data)
             if progress:
                 progress(index + 1)
+
+
+def _server_momentum(recipe: dict[str, str], start: Path) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (momentum := float(recipe.get("server_momentum", 0))) < 1:
+            return momentum
+    raise InputError(f"The server momentum in {start} must be at least 0 and under 1.")
+
+
+def _with_momentum(
+    before: dict[str, Array], mean: dict[str, Array], last_steps: dict[str, Array], momentum: float
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """FedAvgM (Hsu et al., 2019): the mean plus a share of the last step, and this round's step."""
+    after, steps = dict(mean), {}
+    for name in mean:
+        if not name.endswith(_STATISTICS):
+            if last := last_steps.get(_LAST_STEP + name):
+                after[name] = bounded(mean[name].values() + momentum * last.values())
+            steps[_LAST_STEP + name] = bounded(after[name].values() - before[name].values())
+    return after, steps
 
 
 def _read(file: Path) -> tuple[dict[str, Array], dict[str, str]]:

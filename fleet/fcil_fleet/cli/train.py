@@ -3,7 +3,6 @@
 import argparse
 
 from fcil_backbone import options
-from fcil_backbone.presets import FEDERATED_PRESETS
 from fcil_backbone.settings import Federation, Study
 from fcil_learning.methods import METHOD_NAMES
 from fcil_proto.commands.display import print_table
@@ -23,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how to learn the later tasks: {', '.join(METHOD_NAMES)} on the frozen extractor; "
         f"{', '.join(NETWORK_METHODS)} go on training all of it (default: fclpf fclpf-warm)",
     )
-    options.add_features(parser)
     options.add_hardware(parser)
     options.add_recipe(parser)
     options.add_settings(parser, Study, "data")
@@ -36,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from fcil_edge.datasets.splits import load_dataset
     from fcil_fleet.training.run import FederatedRun
 
-    preset = FEDERATED_PRESETS[arguments.preset]
+    preset = options.chosen_preset(arguments)
     training = FederatedRun(
         study=options.chosen(preset.study, arguments),
         federation=options.chosen(preset.federation, arguments),
@@ -45,11 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
         data=load_dataset(arguments.data),
         folder=arguments.out,
         weights=arguments.weights,
-        features=arguments.features,
         int8=arguments.int8,
     )
+    print(f"The first task's rounds take {training.first_task_cost()}.", flush=True)
     with progress_bars() as report:
-        results = training.train(arguments.methods, report)
+        results = training.train(arguments.methods, report, arguments.first_task_from)
     print(f"The network's accuracy on the first task is {results['first_task_accuracy']:.2f}.")
     rows = [
         [method, *(f"{result[key]:.2f}" for key in FIGURES)]

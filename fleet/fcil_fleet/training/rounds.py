@@ -80,9 +80,11 @@ def train_task(
     raise_descriptor_limit()
     with Fleet(len(shares), extractor=None, trainers=trainers, settings=_PATIENT) as fleet:
         first, latest = fleet.folder / "start.safetensors", fleet.folder / checkpoint.name
-        start.write(first)
         if checkpoint.exists():
+            shutil.copyfile(checkpoint, first)
             shutil.copyfile(checkpoint, latest)
+        else:
+            start.write(first)
 
         def keep(done: int) -> None:
             if current.failure:

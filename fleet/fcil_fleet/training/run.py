@@ -9,22 +9,35 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from fcil_backbone.cost import TrainingCost, training_cost
 from fcil_backbone.federated import FleetNetwork
 from fcil_backbone.freezing import freeze
 from fcil_backbone.hardware import Hardware, mix_seeds
 from fcil_backbone.presets import FEDPROX_MU
-from fcil_backbone.runs import Report, describe, locked_run_folder, plan, write_json
+from fcil_backbone.runs import Report, describe, locked_run_folder, plan, require_same, write_json
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import Federation, Recipe, Study
 from fcil_edge.datasets.splits import Dataset
-from fcil_export.settings import FeatureSet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_fleet.simulation.scoring import accuracy_figures
 from fcil_fleet.training.rounds import train_task
 from fcil_learning.evaluation.metrics import Score, summary
 from fcil_learning.evaluation.scenario import Scenario, dirichlet_split
-from fcil_proto.errors import StateError
+from fcil_proto.errors import InputError, StateError
+from fcil_proto.files import write_atomically
+
+_AFTERWARDS = {"scenario", "later_classes", "later_rounds", "later_batch", "head_rounds"}
+_AFTERWARDS |= {"features", "int8"}
+"""The settings that do not shape the first task's network."""
+
+
+def _checkpoint_name(recipe: Recipe, task: int) -> str:
+    return f"{_averaging(recipe)}-task-{task}.safetensors"
+
+
+def _averaging(recipe: Recipe) -> str:
+    return "fedprox" if recipe.proximal else "fedavg"
 
 
 def _read_results(path: Path) -> dict[str, Any]:
@@ -39,7 +52,7 @@ def _read_results(path: Path) -> dict[str, Any]:
 class FederatedRun:
     """Saves to `folder` after every whole-network round and every method, and goes on from there.
 
-    `weights` names a published ResNet-18 to fine-tune. `features` and `int8` shape the export.
+    `weights` names a published ResNet-18 to fine-tune. `int8` is for the export.
     """
 
     data: Dataset
@@ -49,7 +62,6 @@ class FederatedRun:
     hardware: Hardware
     folder: Path
     weights: str | None = None
-    features: FeatureSet = "last"
     int8: bool = False
 
     def __post_init__(self) -> None:
@@ -60,12 +72,21 @@ class FederatedRun:
         owned = dirichlet_split(images.labels, devices, self.federation.alpha, rng)
         self.shares = [images.take(indices) for indices in owned]
 
-    def train(self, methods: Sequence[str], report: Report) -> dict[str, Any]:
-        """The content of results.json, which keeps the methods of earlier calls too."""
-        description = self.study.values() | self.federation.values() | self.recipe.values()
-        description |= {"weights": self.weights, "features": self.features, "int8": self.int8}
+    def first_task_cost(self) -> TrainingCost:
+        images = len(self.data.train.only(self.tasks[0]))
+        return training_cost(self.recipe, self.federation, len(self.tasks[0]), images)
+
+    def train(
+        self, methods: Sequence[str], report: Report, first_task_from: Path | None = None
+    ) -> dict[str, Any]:
+        """The content of results.json, which keeps the methods of earlier calls too.
+
+        `first_task_from` is a run whose first task this one would repeat.
+        """
         path = self.folder / "results.json"
-        with locked_run_folder(self.folder, description | describe(self.data, self.tasks)):
+        with locked_run_folder(self.folder, self._description()):
+            if first_task_from is not None:
+                self._copy_first_task(first_task_from)
             results = _read_results(path) if path.exists() else self._first_task(report)
             write_json(path, results)
             for method in methods:
@@ -74,6 +95,20 @@ class FederatedRun:
                     write_json(path, results)
             return results
 
+    def _description(self) -> dict[str, Any]:
+        settings = self.study.values() | self.federation.values() | self.recipe.values()
+        export = {"weights": self.weights, "int8": self.int8}
+        return settings | export | describe(self.data, self.tasks)
+
+    def _copy_first_task(self, other: Path) -> None:
+        ours = {name: x for name, x in self._description().items() if name not in _AFTERWARDS}
+        require_same(other, ours, "Its first task would differ: leave out --first-task-from.")
+        name = _checkpoint_name(self.recipe, 0)
+        if not (other / name).exists():
+            raise InputError(f"The run in {other} has not finished a round. Resume it.")
+        if not (self.folder / name).exists():
+            write_atomically(self.folder / name, (other / name).read_bytes())
+
     def _first_task(self, report: Report) -> dict[str, Any]:
         trained = self._learn(0, self._start(self.recipe), report)
         freeze(
@@ -81,7 +116,7 @@ class FederatedRun:
             self.recipe.size,
             self.folder / "extractor.onnx",
             origin="federated",
-            features=self.features,
+            features=self.recipe.features,
             calibration=self.data.train.only(self.tasks[0]).images if self.int8 else None,
         )
         return {"first_task_accuracy": self._score(0, trained).accuracy, "methods": {}}
@@ -107,7 +142,7 @@ class FederatedRun:
             order_seed=self.study.order_seed,
             settings={"rounds": rounds} if rounds else {},
         )
-        result = simulate(experiment, report=report)
+        result = simulate(experiment, report=report, references={})
         scores = [Score(task.classes, task.accuracy, task.by_task) for task in result.tasks]
         # msgspec writes an accuracy over no test image, which is NaN, as null.
         figures = msgspec.json.encode(summary(scores) | accuracy_figures(scores))
@@ -130,13 +165,13 @@ class FederatedRun:
 
     def _learn(self, task: int, start: FleetNetwork, report: Report) -> FleetNetwork:
         federation = self.federation
-        name = "fedprox" if start.recipe.proximal else "fedavg"
+        name = _averaging(start.recipe)
         rounds = federation.later_rounds if task else federation.rounds
         return train_task(
             start,
             [share.only(self.tasks[task]) for share in self.shares],
             self.hardware,
-            self.folder / f"{name}-task-{task}.safetensors",
+            self.folder / _checkpoint_name(start.recipe, task),
             rounds=rounds,
             fraction=federation.fraction,
             seed=mix_seeds(self.study.seed, task) % 2**31,

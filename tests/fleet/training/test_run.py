@@ -2,13 +2,16 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from fcil_aggregator.admin.network_training import train_network
+from fcil_aggregator.coordination.network_rounds import IMAGES
 from fcil_backbone.federated import FleetNetwork, Trainer, rounds_done
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.settings import Recipe, write_recipe
@@ -21,11 +24,11 @@ from fcil_proto.limits import PART_BYTES
 
 SMALL = Recipe(width=8, size=8, batch=16, epochs=2, augmentation="none")
 OPTIONS = (
-    "--scenario 4+1x2 --devices 3 --alpha 100 --fraction 1 --rounds 4 --later-rounds 2 "
-    "--later-batch 8 --head-rounds 10 --width 8 --size 8 --batch 16 --epochs 2 "
-    "--augmentation none --processor cpu"
+    "--preset cifar100-5 --scenario 4+1x2 --devices 3 --alpha 100 --fraction 1 --rounds 4 "
+    "--later-rounds 2 --later-batch 8 --head-rounds 10 --width 8 --size 8 --batch 16 --epochs 2 "
+    "--augmentation none --processor cpu --precision float32"
 )
-CPU = Hardware.choose("cpu")
+CPU = Hardware.choose("cpu", "float32")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -101,6 +104,15 @@ def test_a_rerun_adds_a_method_and_repeats_nothing(finished, train, tmp_path, ca
     assert "fclpf" not in printed.err
 
 
+def test_another_scenario_reuses_the_first_task(finished, train, tmp_path, capsys):
+    reuse = f"--first-task-from {finished[0]} --methods"
+    with pytest.raises(SystemExit, match=r"differs in rate"):
+        train(tmp_path / "faster", f"--rate 1 {reuse}")
+    results = train(tmp_path / "run", f"--scenario 4+2x1 {reuse}")
+    assert results["first_task_accuracy"] == finished[1]["first_task_accuracy"]
+    assert "task 0" not in capsys.readouterr().err
+
+
 def test_other_settings_or_damaged_results_get_one_message(finished, train, tmp_path):
     out = shutil.copytree(finished[0], tmp_path / "run")
     with pytest.raises(SystemExit, match=r"differs in devices \(3, not 5\)"):
@@ -138,12 +150,13 @@ def test_an_interrupted_task_ends_exactly_as_a_whole_one(shares, tmp_path):
     def interrupt(done):
         raise KeyboardInterrupt
 
+    recipe = SMALL.changed(weighted=True, server_momentum=0.5)
     with pytest.raises(KeyboardInterrupt):
-        rounds(shares, tmp_path / "broken", progress=interrupt)
+        rounds(shares, tmp_path / "broken", recipe, progress=interrupt)
     reported = []
-    resumed = rounds(shares, tmp_path / "broken", progress=reported.append)
+    resumed = rounds(shares, tmp_path / "broken", recipe, progress=reported.append)
     assert reported == [2, 3]
-    whole = rounds(shares, tmp_path / "whole")
+    whole = rounds(shares, tmp_path / "whole", recipe)
     np.testing.assert_equal(resumed.network.arrays(), whole.network.arrays())
 
 
@@ -177,3 +190,34 @@ def test_a_round_is_the_mean_of_the_devices_networks(shares, tmp_path):
     own = [x.train(start.network.arrays(), recipe, round=0, rounds=1, seed=0) for x in trainers]
     for name, array in FleetNetwork.read(tmp_path / "out").network.arrays().items():
         np.testing.assert_allclose(array, np.mean([x[name] for x in own], 0), atol=1e-3)
+
+
+@dataclass
+class Shifter:
+    """Adds `shift` to every array, and claims to have `images`."""
+
+    shift: float
+    images: float
+
+    def train(self, arrays, recipe, **when):
+        claim = {IMAGES: np.float32([self.images])} if IMAGES in arrays else {}
+        return {name: x + self.shift for name, x in arrays.items()} | claim
+
+
+def test_the_aggregator_weights_by_images_and_gives_only_weights_momentum(tmp_path):
+    start, out = tmp_path / "start", tmp_path / "out"
+    arrays = {"bn.weight": np.float32([0]), "bn.running_var": np.float32([0])}
+    save_file(arrays, start, {"weighted": "true", "server_momentum": "0.5"})
+    # A claim of under one image counts as one, so the mean shift is (3 x 1 + 1 x 5) / 4.
+    with Fleet(2, extractor=None, trainers=[Shifter(1, 3), Shifter(5, -3)]) as fleet:
+        for rounds in 2, 3:
+            train_network(fleet.state, start, out, rounds=rounds, fraction=1)
+    trained = load_file(out)
+    assert (trained["bn.weight"], trained["bn.running_var"]) == (2 + 3 + 3.5, 2 + 2 + 2)
+
+
+@pytest.mark.parametrize("momentum", ["1", "nan", "much"])
+def test_a_bad_server_momentum_is_refused(momentum, tmp_path):
+    save_file({"x": np.float32([0])}, tmp_path / "start", {"server_momentum": momentum})
+    with pytest.raises(InputError, match="server momentum"):
+        train_network(tmp_path, tmp_path / "start", tmp_path / "out", rounds=1)
