@@ -11,6 +11,7 @@ from extraction_tools import start, table
 
 from fcil_edge.datasets.splits import Dataset, Split, load_dataset
 from fcil_edge.inference.extractor import Extractor
+from fcil_edge.inference.providers import PROVIDERS
 from fcil_export.comparison.learning import ClassFeatures, learn_head, named_rightly
 from fcil_fleet.simulation.cache import cached_features
 from fcil_proto.commands.running import positive, run
@@ -19,7 +20,10 @@ FEW = 15
 
 
 def class_features(extractor: Extractor, split: Split) -> ClassFeatures:
-    features = cached_features(extractor, split.images)
+    if extractor.provider == "cpu":  # The cache does not tell providers apart.
+        features = cached_features(extractor, split.images)
+    else:
+        features = extractor.embed(split.images)
     return {name: features[rows] for name, rows in split.members().items()}
 
 
@@ -45,7 +49,8 @@ def benchmark(arguments: argparse.Namespace) -> None:
     start()
     print(f"{data.name}: {len(classes)} classes, tested on {len(data.test):,} images")
     rows = []
-    for extractor in map(Extractor, arguments.files):
+    for file in arguments.files:
+        extractor = Extractor(file, provider=arguments.provider)
         figures = (f"{score:.1f}" for score in scores(extractor, data, arguments.draws))
         rows.append([f"{extractor.info.name}, {extractor.info.precision}", *figures])
     table(["Extractor", f"{FEW} a class, %", f"{len(data.train) // len(classes)} a class, %"], rows)
@@ -56,6 +61,7 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("files", type=Path, nargs="+", metavar="EXTRACTOR")
     add("--data", type=Path, required=True, metavar="FOLDER", help="such as CIFAR-100")
+    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
     add("--classes", type=positive, metavar="N", help="only the first N (default: all)")
     add("--per-class", type=positive, metavar="N", help="training images (default: all)")
     add("--draws", type=positive, default=10, metavar="N", help="of the few images (default: 10)")

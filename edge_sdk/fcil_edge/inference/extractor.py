@@ -39,6 +39,8 @@ _CUDA_BATCH_PIXELS = 256 * 128 * 128
 _TOLERANCE = {"float32": 0.01, "fp16": 0.05, "int8": 0.1}
 # int8 with ranges measured at run time turns the least difference into other roundings throughout.
 _RUN_TIME_RANGES_TOLERANCE = 0.2
+# bfloat16 keeps 8 bits of a value, as int8 does. The fast preset's probe is 4% off in it.
+_BFLOAT16_TOLERANCE = 0.1
 
 
 class Extractor:
@@ -46,9 +48,10 @@ class Extractor:
 
     `source` is the file's path or content. A call keeps up to `threads` threads busy; with the
     default of one, all the work happens on the calling thread. `provider` is "cpu" or "cuda" for
-    onnxruntime, or "openvino". `frugal` gives up a few percent of a CPU's speed for smaller
-    batches, which take less memory. With `singly`, the network sees one image at a time, so that
-    no file can mix one image into the features of another.
+    onnxruntime, "openvino", or "openvino-bfloat16" for 16 bits on a processor that has them.
+    `frugal` gives up a few percent of a CPU's speed for smaller batches, which take less memory.
+    With `singly`, the network sees one image at a time, so that no file can mix one image into the
+    features of another.
     """
 
     def __init__(
@@ -80,9 +83,11 @@ class Extractor:
         pixels = _CUDA_BATCH_PIXELS if provider == "cuda" else cpu_pixels
         fitting = max(1, pixels // self.info.size**2)
         self._batch_size = fitting if self.info.batchable and singly is False else 1
-        self._session = (
-            OpenVinoSession(model) if provider == "openvino" else Session(model, provider)
-        )
+        self._session: Session | OpenVinoSession
+        if provider.startswith("openvino"):
+            self._session = OpenVinoSession(model, bfloat16=provider == "openvino-bfloat16")
+        else:
+            self._session = Session(model, provider)
         # Loading has made and freed a copy of the weights.
         release_freed_memory()
         self._check_probe()
@@ -159,12 +164,15 @@ class Extractor:
         allowed = _TOLERANCE[self.info.precision]
         if self.info.precision == "int8" and not self.info.batchable:
             allowed = _RUN_TIME_RANGES_TOLERANCE
+        remedy = "use a float32 export of the same network"
+        if isinstance(self._session, OpenVinoSession) and self._session.is_bfloat16:
+            allowed, remedy = max(allowed, _BFLOAT16_TOLERANCE), "use the 'openvino' provider"
         if not error <= allowed:
             raise ExtractorError(
                 f"The extractor fails its probe: features computed here are {error:.1%} off the "
                 f"stored ones ({allowed:.0%} is allowed), so they would not match the fleet's. "
                 "The file is damaged, or this processor or runtime computes it wrongly. Copy it "
-                "again, or use a float32 export of the same network."
+                f"again, or {remedy}."
             )
 
 

@@ -20,6 +20,7 @@ _SETTINGS = {
     # Some processors default to 16 bits, which would move features away from the fleet's.
     "EXECUTION_MODE_HINT": "ACCURACY",
 }
+_BFLOAT16 = {"INFERENCE_PRECISION_HINT": "bf16"}
 
 
 def import_openvino() -> ModuleType:
@@ -37,10 +38,14 @@ class OpenVinoSession:
     """A loaded graph from `images` to `features`. Each call computes on its caller's thread.
 
     A compiled graph serves one call at a time, so calls that overlap get one each.
+    With `bfloat16`, it computes in 16 bits if the processor can: `is_bfloat16` says if it does.
     """
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, *, bfloat16: bool = False) -> None:
         self._core = import_openvino().Core()
+        capabilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.is_bfloat16 = bfloat16 and "BF16" in capabilities
+        self._settings = _SETTINGS | (_BFLOAT16 if self.is_bfloat16 else {})
         try:
             self._graph = self._core.read_model(model)
             self._idle_requests = deque([self._new_request()])
@@ -67,4 +72,4 @@ class OpenVinoSession:
             return self._new_request()
 
     def _new_request(self) -> Any:
-        return self._core.compile_model(self._graph, "CPU", _SETTINGS).create_infer_request()
+        return self._core.compile_model(self._graph, "CPU", self._settings).create_infer_request()

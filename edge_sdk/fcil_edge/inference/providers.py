@@ -2,6 +2,6 @@
 
 from typing import Literal, get_args
 
-Provider = Literal["cpu", "cuda", "openvino"]
-"""`cpu` and `cuda` are onnxruntime's. `openvino` runs on the CPU too."""
+Provider = Literal["cpu", "cuda", "openvino", "openvino-bfloat16"]
+"""`cpu` and `cuda` are onnxruntime's. The other two run on the CPU too."""
 PROVIDERS: tuple[Provider, ...] = get_args(Provider)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fcil_edge.inference.extractor import Extractor
+from fcil_edge.inference.openvino_runtime import import_openvino
 from fcil_edge.inference.runtime import import_onnxruntime
 from fcil_export.package import package
 from fcil_proto.errors import ExtractorError, ImageError, InputError, MissingExtraError
@@ -156,6 +157,21 @@ def test_the_probe_allows_for_rounding_and_no_more(kind, rounding, fault, provid
 
     assert off_by(rounding).embed(grey(1))[0, 0] == pytest.approx(rounding)
     with pytest.raises(ExtractorError, match="fails its probe"):
+        off_by(fault)
+
+
+@with_openvino
+def test_bfloat16_has_its_own_tolerance_only_where_the_processor_has_it():
+    def off_by(factor):
+        step = f"factor = Constant<value_float = {factor}>() features = Mul(colour, factor)"
+        return Extractor(described(graph(step)), provider="openvino-bfloat16")
+
+    capabilities = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    rounding, fault, remedy = (
+        (1.05, 1.2, "'openvino' provider") if "BF16" in capabilities else (1.005, 1.05, "float32")
+    )
+    assert off_by(rounding).embed(grey(100))[0, 0] == pytest.approx(100 * rounding, rel=0.02)
+    with pytest.raises(ExtractorError, match=f"fails its probe.*{remedy}"):
         off_by(fault)
 
 
