@@ -8,7 +8,7 @@ from fcil_edge.inference.images import Pixels
 _CELLS = 16
 _SAMPLES = 4
 """Each cell is the mean of this many pixels squared, which quarters a sensor's noise."""
-_CHANGE_LEVELS = 12
+_CHANGE_LEVELS = 16
 """Of 255, in any colour of any cell. Set by benchmarks/watching.py."""
 
 Thumbnail = NDArray[np.float32]

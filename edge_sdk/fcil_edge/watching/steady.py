@@ -3,11 +3,16 @@
 from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from fcil_learning.predicting.classifier import Prediction
+from fcil_learning.predicting.unknown import UNKNOWN_ABOVE
 
 STEADY_SECONDS = 0.8
 """An answer counts once it has lasted this long. Set by benchmarks/watching.py."""
+_NOVELTY_MARGIN = 0.5
+"""To end the answer in force, novelty must cross its limit by this many standard deviations.
+Otherwise a thing that is near the limit gives an event each time it stirs. Set likewise."""
 _ROUNDING_SECONDS = 1e-3
 
 
@@ -26,30 +31,40 @@ class WatchEvent:
     time: float
 
 
+class _Look(NamedTuple):
+    time: float
+    prediction: Prediction
+    answer: str | None
+    """None for all that is unknown, whichever class is nearest."""
+
+
 class SteadyAnswer:
     """Turns a prediction for each look into an event for each change."""
 
     def __init__(self) -> None:
-        self._run: deque[tuple[float, Prediction]] = deque()
+        self._run: deque[_Look] = deque()
         """The latest looks that gave one answer, back to the last that is old enough."""
-        self._announced: WatchEvent | None = None
+        self._announced: _Look | None = None
 
     def add(self, time: float, prediction: Prediction) -> WatchEvent | None:
         """Return an event if this look has made a new answer steady. Times must increase."""
-        run, old_enough = self._run, time - STEADY_SECONDS + _ROUNDING_SECONDS
-        if run and _answer(run[-1][1]) != _answer(prediction):
+        run, look = self._run, _Look(time, prediction, self._answer(prediction))
+        if run and run[-1].answer != look.answer:
             run.clear()
-        run.append((time, prediction))
-        while len(run) > 1 and run[1][0] <= old_enough:
+        run.append(look)
+        old_enough = time - STEADY_SECONDS + _ROUNDING_SECONDS
+        while len(run) > 1 and run[1].time <= old_enough:
             run.popleft()
-        is_new = self._announced is None or _answer(self._announced) != _answer(prediction)
-        if not is_new or run[0][0] > old_enough:
+        if run[0].time > old_enough or (self._announced and self._announced.answer == look.answer):
             return None
-        score = fmean(look.score for _, look in run if look.label == prediction.label)
-        self._announced = WatchEvent(prediction.label, prediction.unknown, score, round(time, 3))
-        return self._announced
+        self._announced, label = look, prediction.label
+        score = fmean(own.prediction.score for own in run if own.prediction.label == label)
+        return WatchEvent(label, look.answer is None, score, round(time, 3))
 
-
-def _answer(result: Prediction | WatchEvent) -> str | None:
-    """All that is unknown is one answer, whichever class is nearest."""
-    return None if result.unknown else result.label
+    def _answer(self, prediction: Prediction) -> str | None:
+        limit = UNKNOWN_ABOVE
+        if self._announced and self._announced.answer is None:
+            limit -= _NOVELTY_MARGIN
+        elif self._announced and self._announced.answer == prediction.label:
+            limit += _NOVELTY_MARGIN
+        return None if prediction.novelty > limit else prediction.label
