@@ -191,10 +191,10 @@ def people(data):
     return dict(zip(labels, np.mean(draws, axis=0), strict=True))
 
 
-def main():
-    sections = views, teacher, few_photos, clips, unknowns, site, people
+def compare_extractors(description, *sections):
+    """Run the sections that the command line names, and print a table for each."""
     by_name = {section.__name__: section for section in sections}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("sections", nargs="+", choices=by_name)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True, help="for extractors and features")
@@ -213,4 +213,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    compare_extractors(__doc__, views, teacher, few_photos, clips, unknowns, site, people)

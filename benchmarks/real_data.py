@@ -21,8 +21,10 @@ EXTRACTORS = {
     "dinov2": {"weights": "timm/vit_small_patch14_dinov2.lvd142m", "size": 112},
 }
 HAND_HELD = "apple", "backpack", "bear", "cat", "pillow", "teddy"
+PEOPLE_CLIP = "sample-videos/one-by-one-person-detection.mp4"
+IN_VIEW = (58, 202), (226, 452), (505, 703), (744, 872), (922, 1203), (1236, 1363)
 STANDING_STILL = (85, 185), (250, 432), (520, 675), (770, 845), (945, 1170), (1262, 1340)
-"""The frames in which each of six people stands still at the fixed camera: model-labelled."""
+"""The frames in which each of six people is in view, and stands still: model-labelled."""
 
 
 class Clip(NamedTuple):
@@ -106,4 +108,4 @@ class RealData:
         return {name: self.clip(f"co-tracker/gradio_demo/videos/{name}.mp4") for name in HAND_HELD}
 
     def fixed_camera(self):
-        return self.clip("sample-videos/one-by-one-person-detection.mp4")
+        return self.clip(PEOPLE_CLIP)
