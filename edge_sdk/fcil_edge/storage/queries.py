@@ -9,6 +9,15 @@ _T = TypeVar("_T")
 PAGE = 256
 """Rows that are read at once. It bounds memory, and is under SQLite's limit on parameters."""
 _INSERTED_ROWS = 16
+HASHES = 2**32
+
+
+def hash_of(number: str) -> str:
+    """SQL that spreads a column of consecutive numbers evenly below `HASHES`: Fibonacci hashing.
+
+    An index stores it, so a change needs a migration.
+    """
+    return f"({number} * 2654435761 & {HASHES - 1})"
 
 
 def marks(values: Sized) -> str:

@@ -26,6 +26,7 @@ CREATE TABLE parts (
     traced INTEGER NOT NULL, group_number INTEGER, weight REAL, pool INTEGER);
 CREATE INDEX parts_by_class ON parts (class, use, addition, scene);
 CREATE INDEX parts_by_scene ON parts (scene, use, view, addition);
+CREATE INDEX unpooled_parts ON parts (class, scene) WHERE pool IS NULL;
 CREATE INDEX parts_by_group ON parts (group_number) WHERE group_number IS NOT NULL;
 CREATE TABLE views (
     id INTEGER NOT NULL, space TEXT NOT NULL, class TEXT NOT NULL, scene INTEGER,
@@ -48,6 +49,7 @@ CREATE TABLE groups (
     piece BLOB, has_features INTEGER NOT NULL, wanted TEXT, told TEXT, state INTEGER NOT NULL,
     revision INTEGER NOT NULL, task INTEGER, former_class TEXT);
 CREATE INDEX groups_by_id ON groups (id);
+CREATE INDEX sampled_groups ON groups (wanted, (number * 2654435761 & 4294967295));
 CREATE INDEX groups_by_state ON groups (state, task);
 CREATE INDEX changed_groups ON groups (state) WHERE wanted IS NOT told;
 CREATE INDEX groups_with_features ON groups (number) WHERE has_features;

@@ -112,8 +112,13 @@ class DeviceStore(Database):
     def changing_predictions(self) -> Iterator[sqlite3.Connection]:
         """A transaction that readers in other processes must take up."""
         with self.transaction() as db:
-            records.write(db, "predictions", secrets.token_bytes(8))
+            self.mark_predictions_changed()
             yield db
+
+    def mark_predictions_changed(self) -> None:
+        """Have readers in other processes solve their heads again. New parts need no mark."""
+        with self.transaction() as db:
+            records.write(db, "predictions", secrets.token_bytes(8))
 
     def predictions_stamp(self) -> bytes | None:
         """It differs after each `changing_predictions`."""
