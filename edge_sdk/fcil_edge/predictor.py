@@ -81,7 +81,8 @@ class Predictor(Predicting):
             if stamp != self._stamp or self._changes is None:
                 self._store.reread()
                 self._classifier.invalidate()
-                self._classifier.current()
+            self._classifier.catch_up()
+            self._classifier.current()
         self._changes, self._stamp = changes, stamp
 
     def _extractor_of(self, space: str) -> Extractor:

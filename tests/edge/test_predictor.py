@@ -1,10 +1,12 @@
 import multiprocessing
 import os
 
+import numpy as np
 import pytest
 
-from device_support import images
+from device_support import burst, images
 from fcil_edge import Extractor, ExtractorError, NoClassesError, Predictor, StateError
+from fcil_learning.predicting.own_head import OwnHead
 
 
 def test_it_predicts_as_the_owner_does_and_follows_each_change(fcil_fleet):
@@ -23,6 +25,40 @@ def test_it_predicts_as_the_owner_does_and_follows_each_change(fcil_fleet):
             assert predictor.classes == classes
             for image in images("me", 1, seed=1) + images("cat", 1):
                 assert predictor.predict(image).label == device.predict(image).label
+
+
+@pytest.mark.fcil_fleet(1, background=False)
+def test_it_takes_in_what_is_learned_without_solving_again(fcil_fleet, monkeypatch):
+    device = fcil_fleet.restart_device(
+        0, extractor=fcil_fleet.extractor_file, rounds=False, background=False
+    )
+    for label in "cat", "dog":
+        device.learn(images(label, 100), label)
+    device.share()
+    solves, solve = [], OwnHead.solve
+    monkeypatch.setattr(OwnHead, "solve", lambda *given: solves.append(1) or solve(*given))
+    tried = [image for label in ("cat", "dog", "owl") for image in images(label, 2, seed=9)]
+
+    def scores(front):
+        return np.array([[best.score, best.novelty] for best in front.predict_all(tried)])
+
+    with Predictor(fcil_fleet.device_state(0)) as predictor:
+        assert predictor.classes == device.classes
+        for label, options in ("owl", {}), ("cat", {"subject": "Tom"}), ("eel", {"private": True}):
+            device.learn(images(label, 4, seed=1), label, **options)
+            np.testing.assert_allclose(scores(predictor), scores(device), atol=1e-3)
+        device.learn(images("bee", 5), "bee")
+        device.share()  # With no rounds, only their group's mean is kept.
+        assert predictor.predict(images("bee", 1, seed=9)[0]).label == "bee"
+        assert len(solves) == 2
+
+        frames = burst(images("fox", 1)[0], 36)
+        device.learn(frames[:34], "fox")
+        assert "fox" in predictor.classes
+        earlier = len(solves)
+        device.learn(frames[34:], "fox")  # These join parts that the Predictor has read already.
+        assert predictor.predict(frames[0]).label == "fox"
+        assert len(solves) == earlier + 1
 
 
 def test_it_writes_nothing_and_needs_no_owner(alone, state):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcil_edge.storage import additions, classes, counts, images, views
+from fcil_edge.storage import additions, classes, counts, images, parts, views
 from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.records import Use
@@ -269,13 +269,14 @@ def put_in_classes(
         for key, name in {new.key: new.frame.item.name for new in reversed(frames)}.items():
             classes.add(db, key, name)
         _note_guesses(store, frames)
+        last_part = parts.last_id(db)
         placement.place(store, frames)
         if replaced:
             wanted.refresh(store, {known.part.group for known, _ in replaced if known.part.group})
             classes.drop_unused(db)
             classifier.invalidate_on_commit()
         else:
-            classifier.add_on_commit(frames)
+            classifier.add_on_commit(frames, last_part)
 
 
 def _has_any_class(store: DeviceStore, head: Head, keys: set[str]) -> bool:

@@ -8,10 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from fcil_edge.storage import classes, groups
+from fcil_edge.storage import classes, counts, groups, parts
+from fcil_edge.storage.counts import Count, Counted
+from fcil_edge.storage.parts import Part
+from fcil_edge.storage.queries import scalar
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import own_rows
 from fcil_edge.teaching.view_finding import NewFrame
@@ -23,6 +27,29 @@ from fcil_proto.arrays import Floats
 from fcil_proto.head import Head, transform
 from fcil_proto.names import name_key
 from fcil_proto.vectors import is_standardised
+
+_MOST_CAUGHT_UP = 1024
+"""A reader that is more parts behind than this solves its head again, which bounds its memory."""
+
+
+class _Added(NamedTuple):
+    """New rows [N, D] of a class, the frames [N] in each, and the views that they have added."""
+
+    key: str
+    rows: Floats
+    frames: Floats
+    views: int
+
+
+class _ReadSoFar(NamedTuple):
+    """How long the record was, and how many views each class had, when it was last read."""
+
+    last_part: int
+    views: defaultdict[str, Count]
+
+    @classmethod
+    def now(cls, db: sqlite3.Connection) -> "_ReadSoFar":
+        return cls(parts.last_id(db), counts.by_class(db, Counted.VIEWS, 0))
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,7 @@ class LiveClassifier:
     def __init__(self, store: DeviceStore) -> None:
         self._store = store
         self._solved: _Solved | None = None
+        self._read = _ReadSoFar(0, defaultdict(Count))
 
     def current(self) -> tuple[str, Classifier]:
         """The device's feature space, and its own head, which may have no classes."""
@@ -75,31 +103,69 @@ class LiveClassifier:
         with self._store.changing_predictions():
             self._store.after_commit(self.invalidate)
 
-    def add_on_commit(self, frames: Sequence[NewFrame]) -> None:
-        """As `invalidate_on_commit`, for a transaction that only adds these frames."""
-        with self._store.changing_predictions() as db:
-            solved = self._solved
-            any_blocked = any(self._store.is_blocked(new.key) for new in frames)
-            if solved is None or solved.space != frames[0].frame.space or any_blocked:
-                self._store.after_commit(self.invalidate)
+    def add_on_commit(self, frames: Sequence[NewFrame], last_part: int) -> None:
+        """As `invalidate_on_commit`, for a transaction that only added frames after `last_part`."""
+        store, solved = self._store, self._solved
+        with store.transaction() as db:
+            space = frames[0].frame.space
+            in_new_parts = scalar(db, "SELECT sum(frames) FROM parts WHERE id > ?", last_part)
+            # `catch_up` finds no frame that was averaged into an earlier part, or of another space.
+            if in_new_parts != len(frames) or space != store.fleet.space:
+                store.mark_predictions_changed()
+            if solved is None or solved.space != space:
+                store.after_commit(self.invalidate)
                 return
-            by_class: defaultdict[str, list[tuple[Floats, bool]]] = defaultdict(list)
+            by_class: defaultdict[str, list[NewFrame]] = defaultdict(list)
             for new in frames:
-                by_class[new.key].append((new.frame.vector, new.is_counted))
-            taught = []
-            for key, own in by_class.items():
-                rows, counts = (np.array(part, np.float32) for part in zip(*own, strict=True))
-                name = self._store.current_name(classes.name_of(db, key))
-                name = solved.spelling.get(name_key(name), name)
-                rows = transform(rows, self._store.fleet.transform)
-                shares = np.full_like(counts, counts.mean())
-                taught.append(Taught(name, rows, shares, np.ones_like(counts)))
-            head = solved.head.plus(taught)
-            grown = None if head.needs_solving else replace(solved, head=head)
-            self._store.after_commit(lambda: setattr(self, "_solved", grown))
+                by_class[new.key].append(new)
+            added = [
+                _Added(
+                    key,
+                    transform(np.array([new.frame.vector for new in own]), store.fleet.transform),
+                    np.ones(len(own), np.float32),
+                    sum(new.is_counted for new in own),
+                )
+                for key, own in by_class.items()
+            ]
+            grown = self._grown(db, solved, added)
+            store.after_commit(lambda: setattr(self, "_solved", grown))
+
+    def catch_up(self) -> None:
+        """In another process than the owner's, take in the parts that `learn` has added since."""
+        solved = self._solved
+        with self._store.transaction() as db:
+            earlier, count = self._read, parts.last_id(db) - self._read.last_part
+            if solved is None or count > _MOST_CAUGHT_UP:
+                self.invalidate()
+            elif count:
+                now, by_class = _ReadSoFar.now(db), defaultdict[str, list[Part]](list)
+                for part in parts.where(db, "id > ?", earlier.last_part):
+                    by_class[part.key or ""].append(part)
+                added = []
+                for key, own in by_class.items():
+                    after, before = now.views[key], earlier.views[key]
+                    is_open = self._store.is_open_class(classes.sharing_of(db, key))
+                    views = after.views - before.views if is_open else after.scenes - before.scenes
+                    rows, frames = own_rows.later_rows(self._store, db, own)
+                    added.append(_Added(key, rows, frames, max(views, 0)))
+                self._solved, self._read = self._grown(db, solved, added), now
+
+    def _grown(
+        self, db: sqlite3.Connection, solved: _Solved, added: list[_Added]
+    ) -> _Solved | None:
+        """Return None if the head is to be solved again."""
+        if any(self._store.is_blocked(own.key) for own in added):
+            return None
+        taught = []
+        for key, rows, frames, views in added:
+            name = self._store.current_name(classes.name_of(db, key))
+            name = solved.spelling.get(name_key(name), name)
+            taught.append(Taught(name, rows, frames * (views / frames.sum()), frames))
+        head = solved.head.plus(taught)
+        return None if head.needs_solving else replace(solved, head=head)
 
     def _solve(self, db: sqlite3.Connection) -> _Solved:
-        store = self._store
+        store, self._read = self._store, _ReadSoFar.now(db)
         space, fleet = store.fleet.space or "", self._fleet_head(db)
         names = fleet.names if fleet else []
         spelling = {store.current_key(name): name for name in names}

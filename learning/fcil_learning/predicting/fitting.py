@@ -137,13 +137,13 @@ class Prior:
             shared = [(head.rows[key], total) for key, total in totals.items() if key in head.rows]
             for row, total in shared[:: _stride(len(shared))]:
                 offset, views = self._scaled(total.mean) - self._means[row], head.views[row]
-                chance = self._spread * (1 / total.views + 1 / views) if total.views else 0
-                beyond_chance = total.views * max(1 - chance / max(offset @ offset, 1e-30), 0)
-                if telling := total.views if totals is lacked else beyond_chance:
-                    weight = _SITE_WEIGHT * telling * views / (total.views + views)
+                chance = self._spread * (1 / total.read + 1 / views) if total.views else 0
+                beyond_chance = max(1 - chance / max(offset @ offset, 1e-30), 0)
+                if telling := total.read * (1 if totals is lacked else beyond_chance):
+                    weight = _SITE_WEIGHT * telling * views / (total.read + views)
                     offsets.append(offset[None] * np.sqrt(weight))
                 if totals is lacked:
-                    odds[row] = np.log1p(_SITE_WEIGHT * beyond_chance / views)
+                    odds[row] = np.log1p(_SITE_WEIGHT * total.views * beyond_chance / views)
         return np.vstack(offsets), odds
 
     def _new_bias(self, weights: Floats, means: Floats, bias: Floats, noises: Floats) -> Floats:

@@ -3,7 +3,7 @@
 The prior is the fleet's head. If the device has more views than that head, it makes the prior
 itself, with the aggregator's `prototypes` method.
 
-- `OwnHead.solve` reads everything that the device keeps, and can take seconds for a large store.
+- `OwnHead.solve` reads what the device keeps, or a sample of it, and can take a second or two.
   Call it lazily, at the first prediction after a start, a new fleet head, a correction, a rename or
   a change of space, so that a device that only learns never pays for it.
 - After `learn`, pass the new frames to `plus` if there is an `OwnHead`. That takes milliseconds.

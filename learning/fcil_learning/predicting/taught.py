@@ -24,11 +24,19 @@ class Total(NamedTuple):
     mean: Floats
     views: float
     frames: float
+    unread: float = 0.0
+    """How many of the views are not in the mean, because a sample stands for them."""
+
+    @property
+    def read(self) -> float:
+        """The views that the mean was measured on, which set its noise."""
+        return self.views - self.unread
 
     def plus(self, other: "Total") -> "Total":
         views, frames = self.views + other.views, self.frames + other.frames
         share = other.views / views if other.views else other.frames / frames * (views <= 1)
-        return Total(self.name, self.mean + (other.mean - self.mean) * share, views, frames)
+        mean = self.mean + (other.mean - self.mean) * share
+        return Total(self.name, mean, views, frames, self.unread + other.unread)
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,14 @@ class Taught:
     """[G]"""
     in_head: bool = False
     """Whether the fleet's head was built with these rows."""
+    stands_for: float = 1.0
+    """If they are a sample, how many rows like it each one stands for."""
 
     def total(self) -> Total:
         weights = self.views if self.views.any() else self.frames
         mean = (weights / weights.sum()).astype(np.float32) @ self.means
-        return Total(self.name, mean, float(self.views.sum()), float(self.frames.sum()))
+        views, frames = (self.stands_for * float(own.sum()) for own in (self.views, self.frames))
+        return Total(self.name, mean, views, frames, views - views / self.stands_for)
 
     def by_view(self) -> tuple[Floats, Floats]:
         """The means [V, D] and views [V], with the sums of each view put together."""
@@ -124,7 +135,7 @@ class RunningStatistics:
             self._degrees += len(views) - 1
         earlier = self.totals.get(key)
         if earlier and earlier.views and page.views:  # Pages also scatter about each other.
-            weight = earlier.views * page.views / (earlier.views + page.views)
+            weight = earlier.read * page.read / (earlier.read + page.read)
             self._add_residuals((page.mean - earlier.mean)[None] * weight**0.5)
             self._degrees += 1
         add_totals(self.totals, [page])
