@@ -5,15 +5,17 @@ import time
 import traceback
 
 import av
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fcil_edge import FcilError, InputError
+from fcil_edge.inference.video import live
 from fcil_edge.inference.video.live import LiveStream
 from fcil_edge.inference.video.sources import source_named
 from support import eventually
-from video_support import NetworkCamera, teach
+from video_support import NetworkCamera, scene, teach
 
 
 @pytest.fixture
@@ -58,6 +60,16 @@ def test_a_slow_caller_gets_the_newest_frame(alone, camera):
     assert now - began >= 0.8
     frames.close()
     eventually(lambda: not camera.viewers)
+
+
+def test_a_cameras_raw_frames_are_decoded(tmp_path, monkeypatch):
+    """A file stands in for the driver. As with a camera, no packet gives its layout."""
+    raw = av.VideoFrame.from_ndarray(scene("cat")[:48], "rgb24").reformat(format="yuyv422")
+    (file := tmp_path / "frames").write_bytes(raw.to_ndarray().tobytes())
+    driver = str(file), "rawvideo", {"pixel_format": "yuyv422", "video_size": "64x48"}
+    monkeypatch.setattr(live, "_camera_input", lambda number: driver)
+    _, pixels = next(LiveStream(source_named(0), lambda: False).frames(0.2))
+    assert np.abs(pixels.astype(int) - scene("cat")[:48]).mean() < 5
 
 
 def test_errors_name_the_cause_and_no_password(alone, camera):

@@ -4,7 +4,9 @@ A thread receives packets and does not decode them. A key frame makes all before
 however slow the caller or the decoder is, it is never further behind than the last key frame.
 """
 
+import errno
 import logging
+import ssl
 import sys
 import threading
 import time
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _OPENING_SECONDS = 10.0
 _SILENCE_SECONDS = 5.0
-"""A stream that sends nothing for this long has been cut."""
+"""A stream that sends nothing for this long has been cut. RTSP waits twice."""
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 _CLOSING_SECONDS = 1.0
 """How long to wait for the thread to let go of a camera. It ends by itself if that is too short."""
@@ -149,7 +151,7 @@ class LiveStream:
         except ImageError as error:
             return str(error)
         except av.FFmpegError as error:
-            return _explained(error)
+            return _explained(error, self._source)
         return "it has ended."
 
     def _keep(self, decoder: _Decoder, packet: bytes, *, is_key: bool) -> None:
@@ -169,7 +171,9 @@ class LiveStream:
 
 def _open(source: Address | Camera) -> InputContainer:
     if isinstance(source, Address):
-        name, driver, options = source.secret_url, None, _NETWORK_OPTIONS
+        name, driver, options = source.secret_url, None, dict(_NETWORK_OPTIONS)
+        if authorities := ssl.get_default_verify_paths().cafile:  # PyAV's own TLS may know none.
+            options["ca_file"] = authorities
     else:
         name, driver, options = _camera_input(source.device)
     timeout = _OPENING_SECONDS, _SILENCE_SECONDS
@@ -188,11 +192,13 @@ def _camera_input(device: int | str) -> tuple[str, str, dict[str, str]]:
     return f"/dev/video{device}" if isinstance(device, int) else device, "v4l2", {}
 
 
-def _explained(error: av.FFmpegError) -> str:
-    if isinstance(error, av.ExitError):  # PyAV's time limit.
+def _explained(error: av.FFmpegError, source: Address | Camera) -> str:
+    if isinstance(error, av.error.ContainerTimeoutError):
         return "it does not answer."
     if isinstance(error, av.HTTPUnauthorizedError):
         return "it refuses the user or the password."
     if isinstance(error, av.InvalidDataError | av.ArgumentError):
         return "it is not a live stream of RTSP, Motion JPEG or MPEG-TS, or a camera."
+    if error.errno == errno.EIO and isinstance(source, Address) and source.scheme.endswith("s"):
+        return "TLS failed. If it signs its own certificate, name that file in SSL_CERT_FILE."
     return f"{error.strerror}."
