@@ -1,14 +1,18 @@
 """The camera page, in Chromium with a fake camera that shows a cat from every side."""
 
 import contextlib
+import io
 import re
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from fcil_edge import Device
 from service_support import add_class, camera_browser, launch, photos, served, tab, write_video
 from support import eventually, samples
+from video_support import scene, teach
 
 
 @pytest.fixture(scope="module")
@@ -285,6 +289,31 @@ def test_names_stay_text_and_fit_a_phone(browser, member, fleet, scheme):
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (int(re.search(r"\d+", background)[0]) > 128) == (scheme == "light")
+
+
+def test_the_outline_is_what_the_device_sees_and_it_can_be_moved(browser, client, alone, tmp_path):
+    teach(alone, "cat", "owl", "dog")
+    belt = np.hstack([scene(label) for label in ("cat", "owl", "dog")]).repeat(2, 0).repeat(2, 1)
+    Image.fromarray(belt).save(file := io.BytesIO(), "JPEG", quality=95)
+    (video := tmp_path / "belt.mjpeg").write_bytes(2 * file.getvalue())
+    with launch(browser.browser_type, video) as other, tab(other, link(client)) as page:
+        outline, best = page.locator("#outline"), page.locator("#scores bdi").first
+        expect(page.locator("#region")).to_have_text("region=(0.333, 0, 0.667, 1)")
+        expect(best).to_have_text("owl")
+        outline.hover()
+        page.mouse.down()
+        page.mouse.move(0, 300)  # The picture is mirrored, so its left is the frame's right.
+        page.mouse.up()
+        expect(best).to_have_text("dog")
+        page.reload()
+        expect(page.locator("#region")).to_have_text("region=(0.667, 0, 1, 1)")
+        assert outline.bounding_box() == pytest.approx(
+            page.locator("video").bounding_box() | {"width": outline.bounding_box()["height"]},
+            abs=1,
+        )
+        page.get_by_role("slider", name="Outline").fill("0.6")
+        outline.press("ArrowDown")
+        expect(page.locator("#region")).to_have_text("region=(0.733, 0.22, 0.933, 0.82)")
 
 
 def test_a_refused_camera_is_explained_and_photos_still_work(browser, client):

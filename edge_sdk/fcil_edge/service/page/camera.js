@@ -1,6 +1,7 @@
 // The camera: starting it, explaining why it will not start, and taking frames.
 
 import { byId, setText } from "./dom.js";
+import { Outline } from "./outline.js";
 
 const FRAME_PIXELS = 320;
 const JPEG_QUALITY = 0.9;
@@ -15,6 +16,7 @@ const PROBLEMS = {
 
 export class Camera {
   #video = document.querySelector("video");
+  #outline = new Outline(this.#video);
   #stream = null;
   #isStarting = false;
   #cameraIds = [];
@@ -58,11 +60,11 @@ export class Camera {
     this.#update(reason);
   }
 
-  /** The square that the viewfinder shows, as a JPEG. It is never mirrored. */
+  /** The square in the outline, as a JPEG. It is never mirrored. */
   frame() {
     const { videoWidth: width, videoHeight: height } = this.#video;
-    const side = Math.min(width, height);
-    const square = [(width - side) / 2, (height - side) / 2, side, side];
+    const [left, top, right, bottom] = this.#outline.region;
+    const square = [left * width, top * height, (right - left) * width, (bottom - top) * height];
     const canvas = new OffscreenCanvas(FRAME_PIXELS, FRAME_PIXELS);
     const context = canvas.getContext("2d");
     context.imageSmoothingQuality = "high";
@@ -81,7 +83,7 @@ export class Camera {
     const explainMuting = () => this.#stream && this.#update(this.#track.muted ? MUTED : "");
     for (const type of ["mute", "unmute"]) this.#track.addEventListener(type, explainMuting);
     if (this.#track.muted) explainMuting(); // Then `play` waits for a first frame.
-    this.#video.classList.toggle(
+    byId("picture").classList.toggle(
       "mirrored",
       this.#track.getSettings().facingMode !== "environment",
     );
@@ -103,6 +105,7 @@ export class Camera {
     setText(byId("camera-note"), note);
     setText(byId("toggle-camera"), this.#stream ? "Stop camera" : "Start camera");
     byId("switch-camera").hidden = !this.#stream || this.#cameraIds.length < 2;
+    byId("live").classList.toggle("with-camera", this.isOn);
     this.onChange();
   }
 }
