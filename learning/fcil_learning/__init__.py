@@ -1,1 +1,1 @@
-"""How heads are learned. It computes with numpy alone, and has no socket, file or clock."""
+"""The arithmetic by which heads are learned. It uses numpy alone: no socket, file or clock."""

@@ -12,7 +12,7 @@ _BINS = 15
 
 
 class Score(NamedTuple):
-    """After a task: top-1 in percent over all classes so far, and over each task's classes."""
+    """Top-1 accuracy after a task, in percent: over all classes so far, and over each task's."""
 
     classes: int
     accuracy: float
@@ -20,13 +20,16 @@ class Score(NamedTuple):
 
 
 def task_score(classes: int, right: Sequence[float], images: Sequence[int]) -> Score:
-    """From the test images of each task so far, and how many of them were named rightly."""
+    """Return the score, given each task's number of test images and how many were named rightly."""
     by_task = [100 * hits / max(count, 1) for hits, count in zip(right, images, strict=True)]
     return Score(classes, 100 * sum(right) / max(sum(images), 1), by_task)
 
 
 def summary(scores: list[Score]) -> dict[str, Any]:
-    """FCLPF eq. 7 and 8 and FCS's final accuracy, under the names of a simulation's results."""
+    """Return the average accuracy, forgetting and final accuracy, as a simulation names them.
+
+    The first two are FCLPF eq. 7 and 8, and the last is FCS's.
+    """
     falls = [
         max(later.by_task[task] for later in scores[task:]) - scores[-1].by_task[task]
         for task in range(len(scores) - 1)
@@ -40,13 +43,13 @@ def summary(scores: list[Score]) -> dict[str, Any]:
 
 
 def calibration_error(scores: Floats, right: np.ndarray) -> float:
-    """The expected calibration error in percent, over equal bins of the score."""
+    """Return the expected calibration error in percent, over equal bins of the score."""
     bins = np.minimum((scores * _BINS).astype(int), _BINS - 1)
     return 100 * float(np.abs(np.bincount(bins, scores - right)).sum()) / len(scores)
 
 
 def auroc(low: Floats, high: Floats) -> float:
-    """The chance, in percent, that one of `high` is above one of `low`."""
+    """Return the chance, in percent, that a value of `high` is above a value of `low`."""
     ordered = np.sort(low)
     below = np.searchsorted(ordered, high, "left") + np.searchsorted(ordered, high, "right")
     return 50 * float(below.mean()) / len(low)

@@ -2,6 +2,9 @@
 
 A score says how good the head was that made it, and so belongs to that head's last task, not to
 the task that brought the view.
+
+A device scores each labelled view with the fleet's head before it learns it, so the view is a true
+test image. Figures come from the newest whole tasks that have enough views between them.
 """
 
 import math
@@ -15,19 +18,24 @@ import msgspec
 _K = TypeVar("_K", bound=Hashable)
 
 LEAST_VIEWS = 20
-"""With fewer scored views, nothing is measured yet."""
+"""An accuracy over fewer scored views than this counts as not measured yet."""
 _RECENT_VIEWS = 400
+"""The views that give the fleet's accuracy, and within which a trend is looked for."""
 _RECENT_PART_VIEWS = 100
-"""For one class, one device or one point of the trend."""
+"""The views that give the accuracy of one class, one device or one point of the trend."""
 _TREND_POINTS = 40
 _Z = 1.96
-"""Of a 95% interval, in standard deviations."""
+"""The half-width of a 95% interval, in standard deviations."""
 _TREND_Z = 2.58
-"""Of a 99% interval. A trend is the largest of several differences, so it needs more."""
+"""The half-width of a 99% interval.
+
+A trend is the largest of several differences, so it needs a wider one.
+"""
 _ONE_SIDED = 5
 """Wrong labels are taken for one other class this many times as often as for their own."""
 _CONFUSIONS = 20
 _LEAST_CONFUSED_VIEWS = 3
+"""A confusion is reported once this many of a class's recent views were taken for the other."""
 
 
 class Scored(NamedTuple):
@@ -61,7 +69,7 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 class Confusion(msgspec.Struct, frozen=True):
-    """`share` percent of the class's recent views, which is `views` of them, were `taken_for`."""
+    """A class that is `taken_for` another in `views` of its recent views, or `share` percent."""
 
     label: str = msgspec.field(name="class")
     taken_for: str
@@ -77,14 +85,14 @@ class TrendPoint(msgspec.Struct, frozen=True):
 
 
 class Trend(NamedTuple):
-    """`rising`, `falling` or `steady`, and the tasks whose heads brought any change."""
+    """A direction (`rising`, `falling` or `steady`), and the tasks whose heads brought a change."""
 
     direction: str
     tasks: range = range(0)
 
 
 def wilson(share: float, views: int, effective_views: float | None = None) -> Estimate:
-    """Wilson's score interval."""
+    """Return the accuracy `share` with Wilson's 95% score interval, if there are enough views."""
     if views < LEAST_VIEWS:
         return Estimate(views=views)
     count = effective_views or views
@@ -107,7 +115,7 @@ def _split(groups: Iterable[Scored], key: Callable[[Scored], _K]) -> dict[_K, li
 
 
 def _recent(groups: Sequence[Scored], views: float) -> Sequence[Scored]:
-    """The newest whole tasks that have so many views between them."""
+    """Return the groups of the newest whole tasks that have `views` between them."""
     for index, group in enumerate(groups):
         if views <= 0 and group.task != groups[index - 1].task:
             return groups[:index]
@@ -116,7 +124,10 @@ def _recent(groups: Sequence[Scored], views: float) -> Sequence[Scored]:
 
 
 def without_wrong_labels(groups: Sequence[Scored]) -> list[Scored]:
-    """Leave out a device's class that is mostly taken for one other, while others' is not."""
+    """Leave out a device's class that is mostly taken for one other, while most devices' is not.
+
+    Such labels are probably wrong, so they should count against that device alone.
+    """
     doubted = set()
     for label, members in _split(groups, lambda group: group.label).items():
         counts = {
@@ -148,7 +159,10 @@ def _guesses(groups: Iterable[Scored]) -> Counter[str]:
 
 
 def of_fleet(groups: Sequence[Scored]) -> Estimate:
-    """From groups newest first. Classes weigh alike, however often each is taught."""
+    """Return the fleet's recent accuracy, from groups that are given newest first.
+
+    Classes weigh alike, however often each is taught.
+    """
     classes = _split(groups, lambda group: group.label).values()
     share = max(_RECENT_VIEWS / max(len(classes), 1), LEAST_VIEWS / 4)
     right = weights = squares = 0.0
@@ -163,13 +177,13 @@ def of_fleet(groups: Sequence[Scored]) -> Estimate:
 
 
 def of_each(groups: Sequence[Scored], key: Callable[[Scored], str]) -> dict[str, Estimate]:
-    """From groups newest first: the recent accuracy of each class, or of each device."""
+    """Return the recent accuracy of each class or each device, from groups given newest first."""
     parts = _split(groups, key)
     return {name: _plain(_recent(part, _RECENT_PART_VIEWS)) for name, part in parts.items()}
 
 
 def confusions(groups: Sequence[Scored]) -> list[Confusion]:
-    """The worst first."""
+    """Return what each class's recent views were wrongly taken for, the worst confusion first."""
     found = []
     for label, members in _split(groups, lambda group: group.label).items():
         counts = _guesses(_recent(members, _RECENT_PART_VIEWS))
@@ -189,7 +203,7 @@ class _HeadScore(NamedTuple):
 
 
 def _by_head(groups: Sequence[Scored]) -> list[_HeadScore]:
-    """Newest first. A head that is put in force again comes again."""
+    """Total the scores by head, newest first. A head that is put in force again comes again."""
     runs = ((task, list(run)) for task, run in groupby(groups, lambda group: group.head_task))
     return [
         _HeadScore(task, sum(group.right for group in run), sum(group.views for group in run))
@@ -198,7 +212,7 @@ def _by_head(groups: Sequence[Scored]) -> list[_HeadScore]:
 
 
 def _pooled(heads: Iterable[_HeadScore], enough: float = math.inf) -> tuple[int, int]:
-    """The right views and all views of the first heads that have `enough` between them."""
+    """Count the right views and all views of the first heads that have `enough` between them."""
     right = views = 0
     for head in heads:
         if views >= enough:
@@ -208,7 +222,10 @@ def _pooled(heads: Iterable[_HeadScore], enough: float = math.inf) -> tuple[int,
 
 
 def history(groups: Sequence[Scored]) -> list[TrendPoint]:
-    """From groups newest first: runs of heads, oldest first, each named by its last one's task."""
+    """Return the accuracy over time, oldest point first, from groups given newest first.
+
+    Each point is a run of heads, and is named by the task of its last head.
+    """
     least = max(_RECENT_PART_VIEWS, sum(group.views for group in groups) / _TREND_POINTS)
     heads, points, start = _by_head(groups), [], 0
     right = views = 0
@@ -221,9 +238,11 @@ def history(groups: Sequence[Scored]) -> list[TrendPoint]:
 
 
 def trend(groups: Sequence[Scored]) -> Trend | None:
-    """From groups newest first: the clearest step between one recent head and the one before.
+    """Find the clearest step in accuracy between one recent head and the one before.
 
-    The heads since a step are compared with those before it. None if no two can be compared.
+    `groups` are given newest first. The heads since a step are compared with those before it, and
+    the trend is steady unless they differ by more than chance (99%). The result is None if no step
+    has `LEAST_VIEWS` on each side.
     """
     heads, steps = _by_head(groups), []
     for place in range(1, len(heads)):

@@ -21,7 +21,7 @@ class Scenario:
 
     @classmethod
     def even(cls, first: int, later: int, step: int) -> "Scenario":
-        """`first` classes, then `later` tasks of `step` classes each."""
+        """Return a scenario of `first` classes, then `later` tasks of `step` classes each."""
         return cls((first, *[step] * later))
 
     @classmethod
@@ -54,7 +54,7 @@ class Scenario:
         return sum(self.sizes)
 
     def tasks(self, classes: Sequence[str], order_seed: int | None = None) -> list[list[str]]:
-        """The classes of each task: in name order, or in NumPy's legacy permutation of it.
+        """Return the classes of each task: in name order, or in NumPy's legacy permutation of it.
 
         Seed 1993 gives the order of iCaRL, PyCIL and FCS. Classes left over are in no task.
         """
@@ -72,7 +72,7 @@ class Scenario:
 
 
 def site_split(sites: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
-    """For each of `names`, the indices into `sites` that are its own, ascending."""
+    """Return, for each of `names`, the ascending indices at which `sites` has that name."""
     owners = np.asarray(sites, dtype=str)
     return [np.flatnonzero(owners == name) for name in names]
 
@@ -80,7 +80,7 @@ def site_split(sites: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
 def dirichlet_split(
     labels: Sequence[str], devices: int, alpha: float, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """The indices into `labels` that each device holds, ascending. A device may hold none.
+    """Return the ascending indices into `labels` that each device holds. A device may hold none.
 
     Each class is divided by its own Dirichlet draw: a small `alpha` puts it on few devices.
     """

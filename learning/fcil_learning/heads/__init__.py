@@ -1,1 +1,1 @@
-"""From group means to the fleet's head: statistics, a discriminant, training and rounding."""
+"""Making the fleet's head from group means: statistics, a discriminant, training and rounding."""

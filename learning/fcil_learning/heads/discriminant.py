@@ -2,6 +2,8 @@
 
 The mean of n images scatters about its class's prototype with 1/n of the class's covariance, so
 the ledger estimates the shared covariance with no extra upload (as in FedCOF).
+
+The estimate is shrunk towards its diagonal, the more the fewer groups there are.
 """
 
 import math
@@ -17,13 +19,15 @@ from fcil_proto.head import softmax
 _LEAST_SHRINKAGE = 0.005
 # The next four were set on validation splits by benchmarks/accuracy.py and situations.py.
 _HALF_SHRUNK_AT = 0.6
-"""Degrees of freedom for each feature at which the estimate and the variances count equally."""
+"""The degrees of freedom per feature at which the estimate and the variances count equally."""
 _SHRINKAGE_STEEPNESS = 1.2
 _TRANSLATED_SHRINKAGE = 0.6
 """The least shrinkage when every class came through a wholly uncertain map."""
 _FLAT_DEGREES = 30
-"""The variances are evened out: by a square root with no degrees of freedom, and half as much
-with this many."""
+"""The degrees of freedom at which the variances are evened out half as much as with none.
+
+With none, they are evened out by a square root.
+"""
 _LEAST_SHARE = 1e-4
 """No feature varies less than this share of the mean variance, and no class less than this share
 of its prototype's squared length."""
@@ -33,26 +37,29 @@ _LEAST_HELD_OUT = 4
 
 @dataclass(frozen=True)
 class Covariance:
-    """An estimate [D, D], and the variances [D] towards which it is shrunk."""
+    """An estimate [D, D] of the shared covariance, and the variances [D] that it is shrunk to."""
 
     estimate: Symmetric
     variances: Floats
     shrinkage: float
 
     def shrunk(self, least: float) -> tuple[Symmetric, Floats]:
-        """Shrunk by at least `least`: what is left of the estimate, and the diagonal to add."""
+        """Shrink by at least `least`.
+
+        Return what is left of the estimate, and the diagonal to add.
+        """
         shrinkage = max(self.shrinkage, least)
         return self.estimate.times(1 - shrinkage), self.variances * np.float32(shrinkage)
 
     def divider(self) -> Divider:
-        """Divides by the covariance that the discriminant uses."""
+        """Return a function that divides by the covariance that the discriminant uses."""
         estimate, ridge = self.shrunk(_LEAST_SHRINKAGE)
         return estimate.divider(ridge)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """logits = (x - centre) @ rows[:, :-1].T + rows[:, -1], with rows [C, D + 1]."""
+    """A linear head as `rows` [C, D + 1]: logits = (x - centre) @ rows[:, :-1].T + rows[:, -1]."""
 
     rows: Floats
     centre: Floats
@@ -69,7 +76,7 @@ class Linear:
         return (features - self.centre) @ self.weights.T + self.rows[:, -1]
 
     def margin(self, prototypes: Floats) -> float:
-        """How far a typical prototype scores its own class above a typical other."""
+        """Return how far a typical prototype scores its own class above a typical other."""
         rows = np.arange(0, len(prototypes), -(-len(prototypes) // _HELD_OUT))
         logits = self.logits(prototypes[rows])
         rivals = np.sort(logits, axis=1)[:, (len(prototypes) - 1) // 2]
@@ -77,7 +84,10 @@ class Linear:
 
 
 def covariance(known: Statistics, *, unit: bool) -> Covariance:
-    """The fewer groups there are for each feature, the more the estimate is shrunk."""
+    """Estimate the shared covariance.
+
+    The fewer groups there are for each feature, the more it is shrunk.
+    """
     features, degrees = known.means.shape[1], known.degrees_of_freedom
     estimate = known.scatter.times(1 / max(degrees, 1))
     # With one group a class, only the spread of the prototypes tells which features vary most.
@@ -97,19 +107,25 @@ def covariance(known: Statistics, *, unit: bool) -> Covariance:
 
 
 def unit_spreads(known: Statistics) -> Floats:
-    """[C]: unit-length features lie this far from each prototype, squared, by its length alone."""
+    """Return each class's spread [C] from its prototype's length, for unit-length features.
+
+    The spread is a view's usual squared distance from the prototype.
+    """
     sizes = np.maximum(known.views, 2)
     spreads: Floats = (1 - np.vecdot(known.means, known.means)) * sizes / (sizes - 1)
     return spreads
 
 
 def unit_spread(known: Statistics) -> float:
-    """That of a typical class."""
+    """Return the spread of a typical class of unit-length features: the median `unit_spreads`."""
     return max(float(np.median(unit_spreads(known))), _LEAST_SHARE)
 
 
 def solve(known: Statistics, shared: Covariance) -> Linear:
-    """Every class is equally likely beforehand, however many images it has."""
+    """Solve for the linear discriminant.
+
+    Every class is equally likely beforehand, however many images it has.
+    """
     centre = np.median(known.means, axis=0)
     offsets = known.means - centre
     weights = shared.divider()(offsets)
@@ -117,7 +133,7 @@ def solve(known: Statistics, shared: Covariance) -> Linear:
 
 
 def calibrated(known: Statistics, shared: Covariance, *, unit: bool) -> Linear:
-    """The discriminant, scaled so that its probabilities can be taken at their word.
+    """Return the discriminant, scaled so that its probabilities can be taken at their word.
 
     A fifth of the sampled groups is held out of a second solution, and stands in for new images.
     """
@@ -154,7 +170,7 @@ def _without(known: Statistics, rows: Ints, sizes: Floats, means: Floats) -> Sta
 
 
 def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means: Floats) -> Floats:
-    """Logits as single images would have them, from the means of groups that `head` never saw."""
+    """Return logits as single images would have them, from group means that `head` never saw."""
     expected = head.logits(known.means)[rows]
     noise = head.logits(means) - expected
     noise -= np.median(noise, axis=1, keepdims=True)
@@ -169,7 +185,7 @@ def _as_images(head: Linear, known: Statistics, rows: Ints, sizes: Floats, means
 
 
 def temperature(logits: Floats, labels: Ints) -> float:
-    """The factor on `logits` [N, C] with the least cross-entropy, up to 1.
+    """Return the factor on `logits` [N, C], up to 1, that gives the least cross-entropy.
 
     Targets are smoothed as Platt did, so a few easy examples do not give certainty. The doubt
     is spread over the harmonic mean of the classes' leads, so that one far class does not make the

@@ -12,7 +12,7 @@ import numpy as np
 from fcil_proto.arrays import Floats
 
 Divider: TypeAlias = Callable[[Floats], Floats]
-"""rows [N, D] -> rows @ inverse(matrix)."""
+"""A function that divides by a matrix: rows [N, D] -> rows @ inverse(matrix)."""
 
 _BLOCK = 128
 _LOW_RANK_SHARE = 0.5
@@ -21,7 +21,9 @@ _LOW_RANK_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Symmetric:
-    """scale * dense + rows' diag(weights) rows, with dense [D, D] or None, and rows [K, D].
+    """A symmetric matrix, kept as scale * dense + rows' diag(weights) rows.
+
+    `dense` is [D, D] or None, and `rows` is [K, D].
 
     A few groups give a matrix of low rank, which is never formed.
     """
@@ -33,7 +35,7 @@ class Symmetric:
 
     @classmethod
     def of_rows(cls, rows: Floats) -> "Symmetric":
-        """rows' rows."""
+        """Return the matrix `rows.T @ rows`, for `rows` [K, D]."""
         return cls(rows, np.ones(len(rows), np.float32))
 
     @classmethod
@@ -44,7 +46,7 @@ class Symmetric:
         return replace(self, weights=self.weights * np.float32(factor), scale=self.scale * factor)
 
     def plus(self, rows: Floats, weight: float) -> "Symmetric":
-        """With weight * rows' rows added. The weight may be negative."""
+        """Return this matrix plus `weight * rows.T @ rows`. The weight may be negative."""
         weights = np.concatenate([self.weights, np.full(len(rows), weight, np.float32)])
         return replace(self, rows=np.vstack([self.rows, rows], dtype=np.float32), weights=weights)
 
@@ -55,14 +57,14 @@ class Symmetric:
         return values
 
     def quadratic(self, vectors: Floats) -> float:
-        """The sum of v' M v over the rows v of `vectors`."""
+        """Return the sum of v' M v over the rows v of `vectors`, where M is this matrix."""
         total = float(np.square(vectors @ self.rows.T).sum(axis=0) @ self.weights)
         if self.dense is not None:
             total += self.scale * float(np.vdot(vectors @ self.dense, vectors))
         return total
 
     def matrix(self) -> Floats:
-        """[D, D], newly made."""
+        """Return the whole matrix [D, D] as a new array."""
         features = self.rows.shape[1]
         whole = np.zeros((features, features), np.float32)
         if self.dense is not None:
@@ -72,7 +74,7 @@ class Symmetric:
         return whole
 
     def divider(self, ridge: Floats) -> Divider:
-        """For this matrix with `ridge` [D], which is positive, added to its diagonal."""
+        """Return a function that divides by this matrix plus a positive diagonal, `ridge` [D]."""
         if self.dense is None and is_low_rank(*self.rows.shape):
             return _woodbury(self.rows, self.weights, ridge)
         whole = self.matrix()
@@ -95,7 +97,7 @@ def is_low_rank(rows: int, features: int) -> bool:
 
 
 def _woodbury(rows: Floats, weights: Floats, ridge: Floats) -> Divider:
-    """The Woodbury identity, which needs a matrix of only [K, K]."""
+    """Return a divider that uses the Woodbury identity, which needs a matrix of only [K, K]."""
     deviations = np.sqrt(ridge, dtype=np.float32)
     # Rows that are added come first, so no block is singular on the way to the whole.
     order = np.argsort(weights < 0, kind="stable")
@@ -115,7 +117,10 @@ def _woodbury(rows: Floats, weights: Floats, ridge: Floats) -> Divider:
 
 
 def _factorised(matrix: Floats) -> Divider:
-    """Block LDL' in place: L goes below the diagonal, and each block of D is kept inverted."""
+    """Return a divider by `matrix`, which is factorised in place as block LDL'.
+
+    L goes below the diagonal, and each block of D is kept inverted.
+    """
     blocks = [slice(start, start + _BLOCK) for start in range(0, len(matrix), _BLOCK)]
     inverses: list[Floats] = []
     for index, block in enumerate(blocks):

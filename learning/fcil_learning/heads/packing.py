@@ -20,28 +20,37 @@ from fcil_proto.head import Head, class_entry, digest
 from fcil_proto.messages import ClassEntry, Model, Transform, Weights
 
 _STEP, _SMALL_HEAD_STEP = 0.3, 0.1
-"""Of the scaled weights' deviation. It is halved while it costs a class too much."""
+"""The rounding step, as a share of the scaled weights' deviation.
+
+It is halved while it costs a class too much.
+"""
 _TOLERATED_LOSS, _SMALL_HEAD_LOSS = 0.05, 0.005
 """The share of any one class's pseudo features that rounding may lose. On CIFAR-100 the first step
 costs the worst of 100 classes about 0.03."""
 _LARGEST_CODE = integers.LARGEST // 2
-"""So that the difference of two heads can be sent."""
+"""The most steps in a weight: half the limit, so that the difference of two heads can be sent."""
 _FLOAT32: Final = 32
 _SMALL_HEAD = 4096
 """A head of up to this many weights costs too little to be worth coarse steps."""
 _INERTIA, _RESTING_INERTIA = 0.15, 0.75
 """A weight keeps its last value until it is half a step and this much more away."""
 _MOVED = 0.6
-"""In steps. Rounding alone leaves a class's weights 0.29 from their values, typically."""
+"""A class has moved if its weights are typically this many steps from the last head's.
+
+Rounding alone typically leaves them 0.29 of a step from their values.
+"""
 _COLUMN_DRIFT = 0.25
 """The last head's scale for each feature is kept until it is off by this share, typically."""
 _STEP_DRIFT = 1.3
 _NEGLIGIBLE_GROWTH = 1.01
-"""A class's entry is kept while its views have grown by less, and its prototype is as near."""
+"""A class's entry is kept while its views grow by less than this, and its prototype is as near."""
 _NEGLIGIBLE_SHIFT = 1e-4
-"""Of a view's spread."""
+"""How much further off, squared, a kept prototype may be, as a share of a view's spread."""
 _NEGLIGIBLE_MARGIN = 0.01
-"""Of how far a prototype scores its own class above the average one."""
+"""A change of bias that is not worth publishing, as a share of a typical margin.
+
+The margin is how far a prototype scores its own class above the average one.
+"""
 
 
 def is_small(classes: int, features: int) -> bool:
@@ -57,7 +66,7 @@ class _Grid(NamedTuple):
 
 
 class Packer:
-    """Makes the heads of one task, which share their classes. `previous` is the last one."""
+    """A maker of the heads of one task, which share their classes. `previous` is the last head."""
 
     def __init__(
         self,
@@ -94,7 +103,7 @@ class Packer:
         return class_entry(class_id, name, views, prototype)
 
     def exact(self, weights: Floats, bias: Floats, deviations: Floats | None = None) -> Head:
-        """In float32."""
+        """Return a head with these weights [C, D] and this bias [C], in float32."""
         columns = None if deviations is None else _columns(deviations)
         if columns:
             weights = weights / np.exp(columns.values())
@@ -103,7 +112,7 @@ class Packer:
         return self._head(packed, bias.clip(-bound, bound), 1)
 
     def quantised(self, weights: Floats, bias: Floats, deviations: Floats) -> Head:
-        """Rounded, if some step costs no class much. If none does, in float32.
+        """Return a head that is rounded if some step costs no class much, and else in float32.
 
         A feature that varies little has large weights, so each is scaled by its deviation.
         """
@@ -117,7 +126,7 @@ class Packer:
         return self.exact(weights, bias, deviations)
 
     def _refine_prototypes(self, weights: Floats, bias: Floats) -> None:
-        """A prototype goes in float32 if rounding would take it halfway to losing its class."""
+        """Keep a prototype in float32 if rounding would take it halfway to losing its class."""
         rounded = np.array([entry.prototype.values() for entry in self._classes])
         before, after = (leads(rows, weights, bias)[1] for rows in (self._known.means, rounded))
         for row in np.flatnonzero(after[:, 0] < before[:, 0] / 2):
@@ -129,7 +138,7 @@ class Packer:
         return PseudoFeatures(self._known)
 
     def _roundings(self, weights: Floats, columns: Array) -> Iterator[tuple[_Grid, Floats]]:
-        """Grids with their codes, the cheapest to send first."""
+        """Yield grids with the weights' codes on them, the cheapest to send first."""
         grid = self._grid(weights, columns)
         if near := self._near_previous(weights, grid):
             yield near
@@ -156,7 +165,7 @@ class Packer:
         return _Grid(scaled / np.float32(step), step, columns)
 
     def _near_previous(self, weights: Floats, fresh: _Grid) -> tuple[_Grid, Floats] | None:
-        """The weights on the last head's grid, and their codes. None if that no longer suits."""
+        """Return the weights on the last head's grid and their codes, or None if it is unfit."""
         previous, ids = self._previous, self._known.ids
         packed = previous.packed_weights if previous else None
         if not previous or not packed or packed.matrix.bits != WHOLE or not packed.columns:
@@ -201,7 +210,10 @@ class Packer:
 
 
 def _steps_to_take(change: Floats) -> Floats:
-    """[C, D]: a class whose weights have hardly moved keeps all but those that are far off."""
+    """Round each weight's `change` [C, D] to whole steps, leaning towards no change.
+
+    A class whose weights have hardly moved keeps all but those that are far off.
+    """
     has_moved = np.sqrt(np.square(change).mean(axis=1, keepdims=True)) > _MOVED
     inertia = np.where(has_moved, _INERTIA, _RESTING_INERTIA)
     steps: Floats = np.copysign(np.floor(np.maximum(np.abs(change) + 0.5 - inertia, 0)), change)
@@ -213,12 +225,12 @@ def _columns(deviations: Floats) -> Array:
 
 
 def _size(values: Floats) -> float:
-    """The root of the mean square."""
+    """Return the root of the mean square of `values`."""
     return math.sqrt(float(np.vdot(values, values)) / values.size)
 
 
 def makes_no_difference(old: Head, new: Head) -> bool:
-    """Whether a device that kept `old` would have the same classes, and predict alike."""
+    """Return whether a device that kept `old` would have the same classes, and predict alike."""
     if old.digests != new.digests or not math.isclose(
         old.model.scale, new.model.scale, rel_tol=0.02
     ):

@@ -7,7 +7,10 @@ from fcil_learning.heads.surrogate import view_residuals
 from fcil_proto.arrays import Floats, Ints
 
 _RESIDUALS = 256
-"""Each gives every class four pseudo features, which measure a loss to about a point."""
+"""The most residuals that are used.
+
+Each gives every class four pseudo features, and together they measure a loss to about a point.
+"""
 _RIVALS = 8
 """A class's pseudo features are scored against this many classes: those that score it highest."""
 
@@ -26,7 +29,10 @@ class PseudoFeatures:
         self._prototypes = known.means
 
     def accuracies(self, weights: Floats, bias: Floats) -> Floats:
-        """[C]: the share of each class's pseudo features that a head [C, D], [C] names rightly."""
+        """Return the share [C] of each class's pseudo features that a head names rightly.
+
+        The head is `weights` [C, D] and `bias` [C].
+        """
         rivals, ahead = leads(self._prototypes, weights, bias)
         noise = self._residuals @ weights.T
         noise = np.vstack([noise, -noise, 2 * noise, -2 * noise])
@@ -38,7 +44,7 @@ class PseudoFeatures:
 
 
 def leads(prototypes: Floats, weights: Floats, bias: Floats) -> tuple[Ints, Floats]:
-    """Each prototype's rival classes [C, K], nearest first, and its own class's lead over each."""
+    """Return each prototype's rival classes [C, K], nearest first, and its own lead over each."""
     centre = prototypes.mean(axis=0)  # About it, float32 keeps small differences of large logits.
     logits = (prototypes - centre) @ weights.T + (bias + weights @ centre)
     ahead = logits.diagonal()[:, None] - logits

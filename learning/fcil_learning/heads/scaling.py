@@ -3,6 +3,8 @@
 Devices send raw means. The aggregator standardises them as it reads them, and each head carries the
 scaling that it was built with. So methods, the defence, disputes and novelty all see columns of
 like size.
+
+The aggregator keeps a scaling until it has drifted far, since a new one has every class read again.
 """
 
 from collections.abc import Iterable
@@ -20,7 +22,7 @@ from fcil_proto.messages import Weights
 _SAMPLE_CLASSES, SAMPLE_GROUPS = 64, 32
 """A scaling is measured on this many classes, and this many groups of each."""
 _REACH = 50.0
-"""Standardised values are clipped here, which bounds the harm of a wild one."""
+"""Standardised values are clipped at this many deviations, which bounds the harm of a wild one."""
 _TYPICAL_QUANTILE, _MOST_TYPICALS = 0.75, 10
 """In a scale, a deviation counts for at most this many times the one at this quantile."""
 _ROUNDING = 1e-6
@@ -32,21 +34,22 @@ _SCALE_DRIFT, _CENTRE_DRIFT = 3.0, 3.0
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """Standardised features are (raw - centre) / scale, with centre [D] and scale [D]."""
+    """A `centre` [D] and a `scale` [D], which standardise features as (raw - centre) / scale."""
 
     centre: Floats
     scale: Floats
 
     @classmethod
     def of(cls, head: Head | None) -> "Scaling | None":
-        """The one that `head` carries, if any."""
+        """Return the scaling that `head` carries, or None if it has none."""
         return cls(*head.model.scaling.values()) if head and head.model.scaling else None
 
     @classmethod
     def measure(cls, classes: Iterable[tuple[Floats, Floats]]) -> "Scaling | None":
-        """From each class's raw group means [G, D] and their views [G]. None if there are none.
+        """Measure a scaling from each class's raw group means [G, D] and their views [G].
 
-        A scale is the deviation of single views, within and between classes.
+        A scale is the deviation of single views, within and between classes. A few wild groups
+        count for little in it. The result is None if there are no classes.
         """
         centres, residuals = [], []
         for all_means, all_views in islice(classes, _SAMPLE_CLASSES):
@@ -65,26 +68,29 @@ class Scaling:
         return cls(centre.astype(np.float32), scale.astype(np.float32))
 
     def apply(self, features: Floats) -> Floats:
-        """Raw [..., D] -> standardised."""
+        """Standardise raw features [..., D], and clip the wild values."""
         standardised: Floats = ((features - self.centre) / self.scale).clip(-_REACH, _REACH)
         return standardised
 
     def stands_for(self, measured: "Scaling") -> bool:
-        """Whether it is near enough to be kept. A new scaling has every class read again."""
+        """Return whether this scaling is near enough to `measured` to be kept.
+
+        A new scaling has every class read again.
+        """
         is_scaled_alike = np.abs(np.log(self.scale / measured.scale)) <= np.log(_SCALE_DRIFT)
         is_centred_alike = np.abs(self.centre - measured.centre) <= _CENTRE_DRIFT * self.scale
         return bool(is_scaled_alike.all() and is_centred_alike.all())
 
     def packed(self) -> Array:
-        """[2, D], as a head carries it."""
+        """Return the centre and the scale as one array [2, D], as a head carries them."""
         return Array.of(np.array([self.centre, self.scale]))
 
     def attach(self, head: Head) -> Head:
-        """For a head that was built from features which this had standardised."""
+        """Return `head` with this scaling, which must have standardised what it was built from."""
         return Head(replace(head.model, scaling=self.packed()))
 
     def convert(self, head: Head) -> Head:
-        """A head of another scaling, as one that gives the same logits under this one."""
+        """Convert a head of another scaling to one that gives the same logits under this one."""
         old = Scaling.of(head)
         if old is None or head.model.scaling == self.packed():
             return head
@@ -100,7 +106,7 @@ class Scaling:
 
 
 def standardised(features: Floats, scaling: Scaling | None) -> Floats:
-    """Features as they are, unless there is a scaling."""
+    """Return `features` standardised by `scaling`, or as they are if there is none."""
     return scaling.apply(features) if scaling else features
 
 
@@ -110,7 +116,7 @@ def _deviations(rows: Floats, centre: Floats) -> Floats:
 
 
 def _robust_size(deviations: Floats) -> Floats:
-    """[N, D] -> [D]: the root of the mean square, which a few wild rows cannot raise far.
+    """Return the root of the mean square, [N, D] -> [D], which a few wild rows cannot raise far.
 
     Zeros say nothing of what is typical, since a sparse column has little else.
     """

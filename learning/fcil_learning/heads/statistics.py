@@ -1,4 +1,4 @@
-"""From group means to what a head is built from: prototypes, their scatter, and a sample.
+"""Turning group means into what a head is built from: prototypes, their scatter, and a sample.
 
 The result depends on the groups alone, never on the order or the steps in which they came.
 """
@@ -21,11 +21,14 @@ CLASS_SAMPLE = 1024
 _SCATTER_GROUPS = 16_384
 """About this many groups, shared evenly among the classes, estimate the covariance."""
 _TRAINING_GROUPS = 8192
-"""About this many become pseudo features."""
+"""About this many groups become pseudo features."""
 _CLASS_TRAINING_GROUPS = 128
 _LEAST_CLASS_GROUPS = 8
 _SQUARED_LENGTH_BITS = 30
-"""Rounded to whole numbers of about this squared length, 2**23 residuals sum exactly in float64."""
+"""Residuals are rounded to whole numbers whose squared length has about this many bits.
+
+Then 2**23 of them sum exactly in float64.
+"""
 _PRODUCT_ROWS = 1024
 
 
@@ -40,23 +43,41 @@ class GroupSample:
 
 @dataclass(frozen=True)
 class Statistics:
-    """C classes of D features, summed up."""
+    """A summary of the fleet's group means, for C classes of D features.
+
+    A method gets it as `Job.statistics`. Features are already transformed or, if they are plain
+    vectors, standardised. Groups that are disputed, otherwise set aside or dropped are left out.
+    Classes are in the order of their names, and a class's position is its row in every array.
+    """
 
     ids: list[int]
+    """The id of each class. `Head.rows` finds the same class in an earlier head by it."""
     names: list[str]
+    """The name of each class."""
     means: Floats
-    """[C, D]: the prototypes."""
+    """The prototypes [C, D]: each class's mean feature."""
     views: Floats
-    """[C]: how many views each prototype is trusted to hold."""
+    """The number of views [C] that each prototype is trusted to hold."""
     map_uncertainty: Floats
-    """[C]: 0 for a class measured with this extractor, and up to 1 for one translated to it."""
+    """How uncertain each class [C] is, if it was translated from an earlier extractor.
+
+    It is 0 for a class that was measured with this extractor, and at most 1.
+    """
     scatter: Symmetric
-    """The sum over groups of size * (mean - prototype)(mean - prototype)'."""
+    """The within-class scatter, which `scatter.matrix()` gives as an array [D, D].
+
+    It is the sum over groups of size * (mean - prototype)(mean - prototype)'. Divided by
+    `degrees_of_freedom`, it estimates the covariance that the classes share.
+    """
     degrees_of_freedom: float
-    """Of the scatter: its groups, less one for each class."""
+    """The degrees of freedom of `scatter`: its groups, less one for each class."""
     sample: GroupSample
+    """A sample of the groups: their `means` [G, D], `sizes` [G] in views, and class `rows` [G]."""
     spread: float = 0.0
-    """A typical class's, as in `ClassSummary`. It is 0 if none has two groups."""
+    """A view's usual squared distance from its prototype, in a typical class.
+
+    It is 0 if no class has two groups.
+    """
 
 
 class ClassTotal(NamedTuple):
@@ -68,7 +89,10 @@ class ClassTotal(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassSummary:
-    """One class. Its first groups are kept as their offsets from the prototype, in 16 bits."""
+    """A summary of one class.
+
+    Its first groups are kept as offsets from the prototype, in 16 bits.
+    """
 
     mean: Floats
     views: float
@@ -86,7 +110,7 @@ class ClassSummary:
         return self.codes[:groups] * np.float32(self.step)
 
     def residuals(self, groups: int) -> Floats:
-        """Offsets scaled so that they scatter as single views do."""
+        """Return the offsets of the first `groups`, scaled to scatter as single views do."""
         scales = np.sqrt(self.sizes[:groups, None]) * np.float32(self.step)
         residuals: Floats = self.codes[:groups] * scales
         return residuals
@@ -103,10 +127,12 @@ def summarise(
     total: ClassTotal | None = None,
     map_uncertainty: float = 0.0,
 ) -> ClassSummary:
-    """means [G, D] and sizes [G], with the device that sent each, and its task if they differ.
+    """Summarise one class from its groups' `means` [G, D] and `sizes` [G].
 
-    The groups come in a fixed shuffle, so that the first `keep` are a fair sample. `total` is
-    given if they are themselves only a sample of the class.
+    `devices` has the device that sent each group, and `tasks` its task, if they differ. The groups
+    come in a fixed shuffle, so that the first `keep` are a fair sample. `total` is given if they
+    are themselves only a sample of the class. With `defend`, a group counts for no more views than
+    its distance from the class bears out.
     """
     claimed = float(sizes.sum())
     if defend:
@@ -137,7 +163,10 @@ def summarise(
 
 
 def groups_to_keep(classes: int) -> int:
-    """Of each class, for the scatter. A power of two, so that it seldom changes."""
+    """Return how many groups of each class go into the scatter.
+
+    It is a power of two, so that it seldom changes.
+    """
     share = 2 ** round(math.log2(_SCATTER_GROUPS / max(classes, 1)))
     return int(np.clip(share, _LEAST_CLASS_GROUPS, CLASS_SAMPLE))
 
@@ -158,7 +187,7 @@ class _Term(NamedTuple):
 
 
 class Pool:
-    """Pools classes into `Statistics`, at a cost that follows those changed since the last call.
+    """A maker of `Statistics`, whose cost follows the classes that changed since its last call.
 
     The scatter is kept as whole numbers, so taking a class out leaves no trace of it, and a new
     `Pool` gives the same result to the last bit. That result is good until the next call.
@@ -172,7 +201,10 @@ class Pool:
     def statistics(
         self, classes: Mapping[int, ClassSummary], names: Mapping[int, str]
     ) -> Statistics:
-        """Both are by class id. Pass the same summary again for a class that has not changed."""
+        """Pool `classes` into statistics. Both arguments are by class id.
+
+        Pass the same summary again for a class that has not changed.
+        """
         # By name, so that nothing depends on which device was first.
         ids = sorted(classes, key=names.__getitem__)
         ordered, keep = [classes[class_id] for class_id in ids], groups_to_keep(len(ids))
@@ -198,7 +230,11 @@ class Pool:
         )
 
     def _trusts(self, classes: list[ClassSummary]) -> list[float]:
-        """A class counts in the covariance only as far as the usual spread bears its own out."""
+        """Return each class's weight in the covariance, from 0 to 1.
+
+        A class counts only as far as the usual spread bears its own out. So one with over
+        `LATITUDE` times the usual spread counts less, and a wild one hardly at all.
+        """
         spreads = np.array([(item.spread, item.devices) for item in classes if item.spread > 0])
         if not self._defend or not len(spreads):
             return [1.0] * len(classes)
@@ -241,7 +277,7 @@ class Pool:
 
 
 def _batches(terms: list[_Term]) -> Iterator[Floats]:
-    """The terms' rows in float64, enough at a time for a product to be efficient."""
+    """Yield the terms' rows in float64, enough at a time for a product to be efficient."""
     waiting: list[Floats] = []
     for term in terms:
         waiting.append(term.rows())
@@ -253,7 +289,7 @@ def _batches(terms: list[_Term]) -> Iterator[Floats]:
 
 
 def statistics_of(groups: Mapping[str, tuple[Floats, Floats]]) -> Statistics:
-    """Of one owner's groups: for each class name, their means [G, D] and their sizes [G]."""
+    """Return the statistics of one owner's groups: means [G, D] and sizes [G], by class name."""
     keep = groups_to_keep(len(groups))
     classes = {
         class_id: summarise(means, sizes, [""] * len(sizes), defend=False, keep=keep)

@@ -2,6 +2,9 @@
 
 A group mean, moved away from its prototype by the square root of the group's size, scatters like
 one image of that class. Each is used twice, the second time mirrored in the prototype.
+
+Training on them, with a pull towards the discriminant, recovers some of what a shared covariance
+misses.
 """
 
 import math
@@ -18,8 +21,9 @@ PULL = 1.6
 """The strength of the pull towards the discriminant, where each class's loss weighs 1."""
 _LEAST_IN_CLASS = 8
 _BORROWING_STRIDE = 7919
-"""A prime, so that borrowed groups come from all over the sample."""
+"""The stride between borrowed groups: a prime, so that they come from all over the sample."""
 _STEPS = 5
+"""The number of conjugate-gradient steps in training a head."""
 _PAGE = 1024
 _PAGE_LOGITS = 2**17
 """Logits are worked on so many at a time, which bounds memory and suits a processor's cache."""
@@ -27,14 +31,17 @@ _PRECONDITIONER_SHRINKAGE = 0.7
 
 
 class _Logits(NamedTuple):
-    """Of the prototypes [C, C], and what each group's residual adds or takes away [G, C]."""
+    """The logits of the prototypes [C, C], and what each group's residual adds or takes [G, C]."""
 
     centres: Floats
     offsets: Floats
 
 
 class Surrogate:
-    """Rows and gradients are [C, D + 1], as in `Linear`."""
+    """The loss on the aggregator's pseudo features.
+
+    Rows and gradients are [C, D + 1], as in `Linear`.
+    """
 
     def __init__(self, known: Statistics, shared: Covariance, start: Linear) -> None:
         self.start = start
@@ -59,7 +66,10 @@ class Surrogate:
         self.start_accuracy = self._accuracy(logits)
         self._start_gradient = self._gradient(logits, self._shares)
         self._start_logits: _Logits | None = logits
-        """The first `minimise` uses them up. A copy for later ones would take too much memory."""
+        """The logits at `start`, until the first `minimise` uses them up.
+
+        A copy for later calls would take too much memory.
+        """
         weights = start.weights
         self.reach = math.sqrt(total.quadratic(weights) + float(np.vdot(weights * ridge, weights)))
         """The length of the discriminant, in the units of `length`."""
@@ -68,14 +78,14 @@ class Surrogate:
         return np.column_stack([self._divide(gradient[:, :-1]), gradient[:, -1]])
 
     def length(self, gradient: Floats) -> float:
-        """How far `gradient` would move the head if only the pull held it back."""
+        """Return how far `gradient` would move the head if only the pull held it back."""
         return math.sqrt(max(float(np.vdot(gradient, self.precondition(gradient))), 0)) / PULL
 
     def _logits(self, rows: Floats) -> _Logits:
         return _Logits(self._prototypes @ rows.T, self._residuals @ rows[:, :-1].T)
 
     def _page(self, logits: _Logits, page: slice) -> Floats:
-        """[2, rows, C]: each pseudo feature's, and its mirror image's."""
+        """Return the logits [2, rows, C] of a page of pseudo features and their mirror images."""
         centres, offsets = logits.centres[self._labels[page]], logits.offsets[page]
         both = np.empty((2, *offsets.shape), np.float32)
         np.add(centres, offsets, out=both[0])
@@ -87,7 +97,7 @@ class Surrogate:
         return float(((right == self._labels) * self._shares).sum()) / len(logits.centres)
 
     def gradient(self, rows: Floats, weights: Floats) -> Floats:
-        """Of the loss at `rows`, with each class weighted by `weights` [C]."""
+        """Return the loss's gradient at `rows`, with each class weighted by `weights` [C]."""
         return self._gradient(self._logits(rows), self._shares * weights[self._labels])
 
     def _gradient(self, logits: _Logits, shares: Floats) -> Floats:
@@ -104,7 +114,7 @@ class Surrogate:
         return gradient
 
     def _curvature(self, logits: _Logits, change: _Logits) -> float:
-        """The loss's second derivative along `change`."""
+        """Return the loss's second derivative along `change`."""
         total = 0.0
         for page in self._pages:
             along = self._page(change, page)
@@ -114,9 +124,9 @@ class Surrogate:
         return total
 
     def minimise(self, correction: Floats) -> tuple[Floats, float]:
-        """The rows that minimise the loss, the pull, and <correction, rows>; and their accuracy.
+        """Return the rows that minimise loss + pull + <correction, rows>, and their accuracy.
 
-        Preconditioned conjugate gradients, with a Newton step along each direction.
+        It uses preconditioned conjugate gradients, with a Newton step along each direction.
         """
         rows = self.start.rows.copy()
         logits, self._start_logits = self._start_logits or self._logits(rows), None
@@ -145,7 +155,10 @@ class Surrogate:
 
 
 def view_residuals(known: Statistics, sources: Ints) -> Floats:
-    """These groups of the sample, as offsets from their prototypes that single views might have."""
+    """Return the sample's groups at `sources` as offsets from their prototypes.
+
+    The offsets are scaled to be such as single views might have.
+    """
     sample = known.sample
     if not len(sample.rows):
         return np.zeros((len(sources), known.means.shape[1]), np.float32)

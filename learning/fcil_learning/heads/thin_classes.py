@@ -17,13 +17,16 @@ _THIN_SHARE = 0.5
 _TOLERATED_LOSS = 0.03
 """The other classes may lose this share of their images to the thin ones."""
 _TOLERATED_LOSS_EACH = 0.12
-"""Or, if that is more, each thin class may cost them this share of one class's images."""
+"""Each thin class may instead cost the others this share of one class's images, if that is more."""
 _SAMPLE = 1024
 _LEVERAGE_SAMPLE = 128
 
 
 def excess_noise(views: Floats, most: float) -> Floats:
-    """[C]: 1 / views, less that of a class which is only just thin beside one of `most` views."""
+    """Return the noise [C] of each prototype beyond that of a class which is only just thin.
+
+    A prototype's noise is 1 / views, and `most` is the views of the largest class.
+    """
     excess: Floats = np.maximum(1 / views - 1 / (_THIN_SHARE * most), 0)
     return excess
 
@@ -31,7 +34,10 @@ def excess_noise(views: Floats, most: float) -> Floats:
 def raised_bias(
     known: Statistics, shared: Covariance, weights: Floats, bias: Floats, *, unit: bool
 ) -> Floats:
-    """What to add to the bias [C] of a head [C, D] that was made from `known`."""
+    """Return what to add, for thin classes, to the bias [C] of a head [C, D] made from `known`.
+
+    The raise is cut back until the other classes lose few of their pseudo features.
+    """
     excess = excess_noise(known.views, known.views.max())
     if not excess.any():
         return excess
@@ -64,7 +70,7 @@ def raised_bias(
 
 
 def _affordable_share(logits: Floats, labels: Ints, raised: Floats) -> float:
-    """The most of `raised` [C], up to all, that loses few of these pseudo features [N, C]."""
+    """Return the most of `raised` [C], up to 1, that loses few pseudo features' `logits` [N, C]."""
     margins = logits[np.arange(len(labels)), labels, None] - logits
     lost_at = (margins[:, raised > 0] / raised[raised > 0]).min(axis=1, initial=1)
     lost_at[logits.argmax(axis=1) != labels] = 1

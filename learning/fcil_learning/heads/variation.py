@@ -8,23 +8,31 @@ from fcil_learning.heads.statistics import Statistics
 from fcil_proto.arrays import Floats
 
 USUAL_VARIATION = 0.3
-"""For want of groups. The sets of benchmarks/real.py have 0.2 to 0.4."""
+"""The variation that is assumed for want of groups.
+
+The sets of benchmarks/real.py have 0.2 to 0.4.
+"""
 _HALF_BELIEVED_GROUPS = 5
 _LEAST_VIEWS = 3
-"""Two are equally far from their mean, which says nothing."""
+"""The fewest views of a class that count.
+
+Two are equally far from their mean, which says nothing.
+"""
 _USUAL_SHARE = 0.8
-"""Of groups. The rest may be of another site, or of a dishonest device, and do not count."""
+"""The share of groups that count. The rest may be of another site, or of a dishonest device."""
 _ITS_DEVIATIONS = NormalDist().inv_cdf((1 + _USUAL_SHARE) / 2)
 
 
 def robust_deviation(offsets: list[float]) -> float:
-    """The standard deviation of values that lie so far from their middle, but for the farthest."""
+    """Estimate a standard deviation from values' `offsets` from their middle, bar the farthest."""
     sizes = sorted(map(abs, offsets))
     return sizes[int(_USUAL_SHARE * (len(sizes) - 1) + 0.5)] / _ITS_DEVIATIONS
 
 
 def variation_of(known: Statistics, columns: Floats | None) -> float:
-    """The standard deviation of that distance within a class, as a share of its mean.
+    """Return how much a view's squared distance from its prototype varies within a class.
+
+    The result is the standard deviation of that distance, as a share of its mean.
 
     Features have unit length if `columns` is None. Otherwise each is multiplied by its column.
     """

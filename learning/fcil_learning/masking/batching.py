@@ -9,9 +9,12 @@ from typing import NamedTuple
 from fcil_proto import limits
 
 BATCH_VIEWS, BATCH_DEVICES = 10, 3
-"""The least that a batch has, unless the helper's operator says otherwise."""
+"""The fewest views and devices in a batch, unless the helper's operator says otherwise."""
 PIECE_VIEWS = 4
-"""Three such pieces make a batch. Small batches tell the most about the covariance."""
+"""The usual views in a piece.
+
+Three such pieces make a batch, and small batches tell the most about the covariance.
+"""
 GROWTH = 4
 """With no noise, a batch takes spare pieces up to this many times the least views that it needs.
 
@@ -56,7 +59,9 @@ class _Batch:
 def plan_batches(
     pieces: Sequence[Waiting], views: int, devices: int, *, large: bool = False
 ) -> list[list[int]]:
-    """Disjoint batches of pieces of one kind, as their positions. The rest have to wait.
+    """Choose disjoint batches among pieces of one kind, and return each one's positions.
+
+    The pieces that are in no batch have to wait.
 
     Each has at least `views`, each member's floor, and `devices` owners. They are as small as
     that allows or, with `large`, as large, since noise is added once for each.
@@ -100,7 +105,7 @@ class _Owners:
         return bool(self._heap) or any(self._served)
 
     def in_turn(self) -> Iterator[int]:
-        """A piece of each owner, and then another of each, for as long as any is left."""
+        """Yield the position of a piece of each owner, then of another, until none is left."""
         while self:
             self._begin_turn()
             while self._heap:
@@ -116,7 +121,10 @@ class _Owners:
 
 
 def _within_reach(pieces: Sequence[Waiting]) -> list[int]:
-    """All but those whose floor is more than the others add up to, lowest floor first."""
+    """Return the positions of the pieces whose floor can be reached, lowest floor first.
+
+    A floor cannot be reached if it is more than the remaining pieces add up to.
+    """
     order = sorted(range(len(pieces)), key=lambda position: pieces[position].floor)
     total = sum(piece.views for piece in pieces)
     while order and pieces[order[-1]].floor > total:
@@ -127,7 +135,11 @@ def _within_reach(pieces: Sequence[Waiting]) -> list[int]:
 def _share_out(
     left_over: list[int], pieces: Sequence[Waiting], batches: list[_Batch], growth: int
 ) -> None:
-    """Into batches that their owners are in already, if any, so that those can spoil no more."""
+    """Add left-over pieces to the batches.
+
+    A piece goes to a batch that its owner is in already, if any, so that the owner can spoil no
+    more batches.
+    """
     hosts: defaultdict[Hashable, deque[_Batch]] = defaultdict(deque)
     for batch in batches:
         for owner in batch.owners:
@@ -142,7 +154,10 @@ def _share_out(
 
 
 def _next_with_room(hosts: deque[_Batch], piece: Waiting, growth: int) -> _Batch | None:
-    """Batches take pieces in turn. One that is too full for a piece is offered no more."""
+    """Return the next batch in turn that has room for `piece`, or None.
+
+    A batch that is too full for a piece is offered no more.
+    """
     while hosts:
         batch, views = hosts[0], hosts[0].views + piece.views
         if views < piece.floor or piece.views > growth * max(batch.least_views, piece.floor):

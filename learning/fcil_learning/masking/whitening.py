@@ -18,9 +18,15 @@ from fcil_proto.messages import Transform, Whitening
 
 LEAST_IMAGES, MOST_IMAGES = 50, 5000
 _DIRECTIONS, _DIRECTIONS_GROWTH, _MOST_DIRECTIONS = 256, 0.6, 1024
-"""Each direction brings noise of its own, so there are this many times ε to this power."""
+"""The number of directions is `_DIRECTIONS` * ε ** `_DIRECTIONS_GROWTH`, up to the most.
+
+It is limited because each direction brings noise of its own.
+"""
 _RIDGE = 1.0
-"""Of the mean variance. It keeps the directions in which images hardly vary from being blown up."""
+"""The ridge, as a share of the mean variance.
+
+It keeps the directions in which images hardly vary from being blown up.
+"""
 _JUST_UNDER_ONE = 1 - 1e-9
 
 
@@ -29,23 +35,23 @@ def digest_of(whitening: Whitening) -> bytes:
 
 
 class Whitener:
-    """Whatever `whitening` holds, no view that comes out is longer than 1."""
+    """A function that whitens views. Whatever `whitening` holds, none comes out longer than 1."""
 
     def __init__(self, whitening: Whitening) -> None:
-        """Raises ProtocolError if its arrays do not fit one another."""
+        """Decode `whitening`. Raises ProtocolError if its arrays do not fit one another."""
         directions, features = (*whitening.matrix.shape, 0, 0)[:2]
         self.matrix = whitening.matrix.values(directions, features)
         self.centre = whitening.centre.values(features)
         self.scale = np.maximum(whitening.scale.values(features), np.float32(1e-20))
 
     def project(self, features: Floats) -> Floats:
-        """Transformed features [N, D] -> [N, K], before they are given unit length."""
+        """Project transformed features, [N, D] -> [N, K], without giving them unit length."""
         standardised = ((features - self.centre) / self.scale).clip(-1e6, 1e6)
         projected: Floats = standardised @ self.matrix.T
         return projected
 
     def __call__(self, features: Floats) -> Floats:
-        """Transformed features [N, D] -> [N, K], in float64."""
+        """Whiten transformed features, [N, D] -> [N, K], to unit length and in float64."""
         rows = self.project(features).astype(np.float64)
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         unit: Floats = rows * (_JUST_UNDER_ONE / np.maximum(lengths, 1e-100))
@@ -60,15 +66,18 @@ class PublicImages:
     scale: Floats
     codes: np.ndarray
     ranges: Floats
-    """These two are the matrix, at 8 bits."""
+    """The ranges that, with `codes`, are the whitening matrix at 8 bits."""
     variances: Floats
-    """[K]: of their projections."""
+    """The variances [K] of the public images' projections."""
     spread: Floats
-    """[D]: the variance of each feature."""
+    """The variance [D] of each feature."""
 
     @classmethod
     def measure(cls, features: Floats, transform: Transform, epsilon: float) -> "PublicImages":
-        """From their transformed features [N, D]. Raises InputError if they are too few."""
+        """Measure the whitening from the public images' transformed features [N, D].
+
+        Raises InputError if they are too few.
+        """
         features = np.unique(features, axis=0)
         if len(features) < LEAST_IMAGES:
             raise InputError(
@@ -109,7 +118,7 @@ class PublicImages:
         return Whitener(self.whitening)
 
     def unwhitened(self, mean: Floats) -> Floats:
-        """A mean of whitened views [K] -> the transformed feature [D] that projects to it."""
+        """Return the transformed feature [D] that projects to a `mean` [K] of whitened views."""
         matrix = self.whitener.matrix  # Its rows are orthogonal.
         feature: Floats = (mean / np.vecdot(matrix, matrix)) @ matrix * self.scale + self.centre
         return feature.astype(np.float32)

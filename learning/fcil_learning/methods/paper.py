@@ -1,4 +1,9 @@
-"""`fclpf` (Yoo and Park, 2024), and `fedavg` and `fedprox`, which lack its pseudo features."""
+"""`fclpf` (Yoo and Park, 2024), and `fedavg` and `fedprox`, which lack its pseudo features.
+
+The settings are those of the FCLPF authors' code. Each round samples a tenth of the devices that
+have data, and their trained heads are averaged unweighted. The weights come from rounds alone, so a
+correction or a withdrawal changes prototypes and counts, but as a rule not the weights.
+"""
 
 from collections.abc import Collection
 
@@ -26,13 +31,16 @@ _ROUNDS, _FRACTION = 100, 0.1
 _FIRST_RATE, _LAST_RATE, _DECAY = 0.1, 0.01, 1e-5
 _FIRST_BATCH, _LATER_BATCH = 32, 64
 _UNIT_GAIN = 100.0
-"""The rates suit raw features, which are far longer than transformed ones."""
+"""The factor on the weights' rate for transformed features.
+
+The rates suit raw features, which are far longer.
+"""
 _START_MARGIN = 8.0
 """In a head made of prototypes alone, twice a typical prototype's logit above the centre's."""
 
 
 class FedAvg(Method):
-    """Devices share one exact prototype a class, and the head is learned only in rounds."""
+    """`fedavg`: devices share one exact prototype a class, and only rounds train the head."""
 
     transform = "none"
     groups = 1
@@ -79,15 +87,19 @@ class FedAvg(Method):
 
 
 class FedProx(FedAvg):
+    """`fedprox`: `fedavg`, with a pull towards the head that each round starts from."""
+
     is_proximal = True
 
 
 class Fclpf(FedAvg):
+    """`fclpf`: `fedavg`, with pseudo features for the classes that a device lacks."""
+
     uses_pseudo_features = True
 
 
 def average(updates: Collection[Arrays]) -> dict[str, Floats]:
-    """The unweighted mean of each array."""
+    """Return the unweighted mean of each array over the updates."""
     first, *rest = updates
     sums = {name: array.values().copy() for name, array in first.items()}
     for arrays in rest:
@@ -99,14 +111,14 @@ def average(updates: Collection[Arrays]) -> dict[str, Floats]:
 
 
 def rate(index: int, rounds: int) -> float:
-    """The learning rate falls exponentially within a task."""
+    """Return the learning rate of round `index`, which falls exponentially within a task."""
     return float(_FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (index / rounds))
 
 
 def _start(job: Job) -> tuple[Floats, Floats]:
-    """The last head, grown by a zero row for each new class.
+    """Return the weights and bias to start from: the last head's, and zeros for new classes.
 
-    Where there is none to go on from, though classes are known, it is the nearest prototype.
+    If classes are known but there is no head to go on from, they name the nearest prototype.
     """
     known, previous = job.statistics, job.previous
     if previous and not job.has_rounds and not previous.rows.keys() >= set(known.ids):

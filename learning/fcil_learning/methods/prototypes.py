@@ -1,4 +1,9 @@
-"""`prototypes`: a discriminant from group means, trained further on pseudo features of its own."""
+"""`prototypes`: a discriminant from group means, trained further on pseudo features of its own.
+
+The discriminant is solved from the covariance of the group means, and calibrated on held-out
+groups. It is then trained on pseudo features, given a fair bias for thin and translated classes,
+and rounded for the wire.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,17 +21,27 @@ from fcil_proto.arrays import Array, Bits, Floats
 from fcil_proto.head import Head
 
 MOST_TRAINED_CLASSES = 1024
-"""Past this, training would grow with the square of the classes, so the discriminant stands."""
+"""The most classes for which the discriminant is trained further, or any round is run.
+
+The cost of training grows with the square of the classes.
+"""
 _FEW_PROTOTYPE_VALUES = 16_384
-"""Up to this many go at 8 bits. That costs little, and a device's own head is solved from them."""
+"""Prototypes go at 8 bits if they have up to this many values in all, and otherwise at 4.
+
+That costs little, and a device's own head is solved from them.
+"""
 _TRANSLATED_BIAS = 0.55
-"""Of a typical margin, for a wholly uncertain class among measured ones. Set by the `upgrade`
-section of benchmarks/accuracy.py."""
+"""The raise in bias of a wholly uncertain class among measured ones, in typical margins.
+
+Set by the `upgrade` section of benchmarks/accuracy.py.
+"""
 _TOLERATED_ERRORS = 0.02
 """A trained head may get this share more of the pseudo features wrong than the discriminant."""
 
 
 class Prototypes(Method):
+    """`prototypes`: the method that makes a head from group means alone, with no rounds."""
+
     def build(self, job: Job) -> Building:
         prototype_bits: Bits = 8 if job.statistics.means.size <= _FEW_PROTOTYPE_VALUES else 4
         return Outcome(HeadTraining(job, prototype_bits).without_rounds())
@@ -62,7 +77,7 @@ class HeadTraining:
         self.is_worthwhile = job.options.training and 2 <= len(known.ids) <= MOST_TRAINED_CLASSES
 
     def without_rounds(self) -> Head:
-        """The head to publish, trained on the pseudo features alone if that is worthwhile."""
+        """Return the head to publish, trained on pseudo features alone if that is worthwhile."""
         if self.is_worthwhile:
             return self.finished(self.first_candidate())
         return self._with_fair_bias(self._pack(self.start))
@@ -72,7 +87,7 @@ class HeadTraining:
         return Surrogate(self._known, self._covariance, self.start)
 
     def first_candidate(self, correction: Floats | None = None) -> Candidate:
-        """With `correction` if that does no harm; else without; else not trained at all."""
+        """Train a head with `correction` if that does no harm, else without, else not at all."""
         nothing = np.zeros_like(self.start.rows)
         return (
             (self.candidate(correction) if correction is not None else None)
@@ -81,7 +96,10 @@ class HeadTraining:
         )
 
     def candidate(self, correction: Floats) -> Candidate | None:
-        """None if the aggregator's own pseudo features speak against it."""
+        """Train a head with `correction`.
+
+        Return None if the aggregator's own pseudo features speak against it.
+        """
         surrogate = self.surrogate
         correction = correction * min(1, surrogate.reach / (surrogate.length(correction) + 1e-30))
         rows, accuracy = surrogate.minimise(correction)
@@ -91,7 +109,7 @@ class HeadTraining:
         return Candidate(correction, self._pack(linear), linear)
 
     def finished(self, best: Candidate) -> Head:
-        """The head to publish: at the discriminant's temperature, with the same weights."""
+        """Return the head to publish: the weights of `best`, at the discriminant's temperature."""
         means = self._known.means
         scale = self.start.margin(means) / best.linear.margin(means)
         return self._with_fair_bias(best.head.rescaled(scale))

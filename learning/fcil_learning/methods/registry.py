@@ -19,15 +19,17 @@ _BUILT_IN = {
     "fedprox": "paper:FedProx",
 }
 METHOD_NAMES = tuple(_BUILT_IN)
-"""The built-in ones. No package can replace them."""
+"""The names of the built-in methods. No package can replace them."""
 DEFAULT_METHOD = METHOD_NAMES[0]
 MASKED_METHOD = "prototypes"
-"""The default in a masked fleet, which runs no rounds."""
+"""The default method of a masked fleet, which runs no rounds."""
 METHOD_HELP = f"{', '.join(METHOD_NAMES)}, or one that you have installed"
 
 
 def method_named(name: str) -> "Method":
-    """A name may come from the network, so it is only ever looked up, and never imported.
+    """Return the built-in or installed method that is called `name`.
+
+    A name may come from the network, so it is only ever looked up, and never imported.
 
     Raises:
         InputError: No method of that name is installed.

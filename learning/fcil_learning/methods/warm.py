@@ -2,6 +2,10 @@
 
 A round measures how far the gradient on devices' features is from the surrogate's. That correction
 is all that rounds leave behind: it is the residual, and later tasks start with it.
+
+The same devices then score the corrected head. It is kept if the loss fell on the median device,
+and if it does well enough on the aggregator's own pseudo features. Otherwise half the step is
+scored, unless the setting `rounds` is 1.
 """
 
 import math
@@ -32,21 +36,37 @@ from fcil_proto.messages import Recipe
 _EFFORT = 6.0
 """The share of devices in a round is this many times the task's share of all views."""
 _LEAST_DEVICES = 5
+"""The fewest devices that a round asks, however small the task."""
 _GRADIENT_STEP = 0.6
-"""Of its values' typical size. The `steps` section of benchmarks/accuracy.py varies it."""
+"""A gradient's rounding step, as a share of its values' typical size.
+
+The `steps` section of benchmarks/accuracy.py varies it.
+"""
 _STRIDES = 0.11, 2.0
-"""Where the covariance is poorly known, so is the curvature, and a full stride overshoots. A full
-one is above 1, since errors are clipped."""
+"""The shortest and the longest stride along the devices' correction.
+
+Where the covariance is poorly known, so is the curvature, and a full stride overshoots. A full one
+is above 1, since errors are clipped.
+"""
 _STRIDE_GAIN = 1.3
-"""Between those, a stride is this * sqrt(degrees of freedom for each feature). Set on validation
-splits, for `small` in benchmarks/situations.py."""
+"""Within `_STRIDES`, a stride is this * sqrt(degrees of freedom for each feature).
+
+Set on validation splits, for `small` in benchmarks/situations.py.
+"""
 _TEMPERATURES = 1.0, 2.0
-"""With much data and with little. A head of little data has learned its own views, so at 1 only a
-few of them have any error. Set with the stride."""
+"""The temperatures at which errors are taken, with much data and with little.
+
+A head of little data has learned its own views, so at 1 only a few of them have any error. Set with
+the stride.
+"""
 _MOST_HALVINGS = 4
 _MOST_SCORINGS = 2
-"""Each gives away one bit, which a crafted head can aim at one view."""
+"""The most scorings after a gradient.
+
+Each gives away one bit, which a crafted head can aim at one view.
+"""
 _FLOORS_FOR_A_ROUND = 4
+"""A device joins rounds once it has this many times its floor of views."""
 _CLIP_MEDIANS = 3
 """No device's gradient counts for more than this many times the median one."""
 _MARGIN_SLACK = 1.25
@@ -54,6 +74,8 @@ _MARGIN_SLACK = 1.25
 
 
 class FclpfWarm(Method):
+    """`fclpf-warm`: the head of `prototypes`, corrected by one round of devices' gradients."""
+
     has_rounds = True
     most_scorings = _MOST_SCORINGS
 
@@ -91,7 +113,7 @@ class FclpfWarm(Method):
 def _rounds(
     job: Job, training: HeadTraining, first: Candidate
 ) -> Generator[Round, Updates, tuple[Candidate, int]]:
-    """The candidate that devices scored best, and 1 if that is not `first`."""
+    """Run the rounds. Return the candidate that scored best, and 1 if that is not `first`."""
     known, options = job.statistics, job.options
     classes, features = known.means.shape
     degrees = known.degrees_of_freedom / features
@@ -121,14 +143,17 @@ def _rounds(
 
 
 def _trials(training: HeadTraining, first: Candidate, change: Floats) -> Iterator[Candidate]:
-    """With `change`, half of it and so on, but for those that the pseudo features speak against."""
+    """Yield candidates trained with `change`, half of it, and so on.
+
+    A candidate is skipped if the pseudo features speak against it.
+    """
     for halvings in range(_MOST_HALVINGS + 1):
         if trial := training.candidate(first.correction + change / 2**halvings):
             yield trial
 
 
 def _median_gain(before: Updates, after: Updates) -> float:
-    """The typical device's fall in loss, as a share. A minority of liars cannot sway it."""
+    """Return the median device's fall in loss, as a share. A minority of liars cannot sway it."""
     gains = [1 - _loss_in(after[device]) / max(_loss_in(before[device]), 1e-12) for device in after]
     return float(np.median(gains))
 
@@ -138,7 +163,7 @@ def _loss_in(arrays: Arrays) -> float:
 
 
 def _correction(job: Job, updates: list[Arrays], head: Head, temperature: float) -> Floats:
-    """[C, D + 1]: the devices' gradient, less the part of the surrogate's that it replaces."""
+    """Return the devices' gradient [C, D + 1], less the same part of the surrogate's."""
     masses = np.array([arrays["mass"].values().clip(0, 1) for arrays in updates])
     trusts = np.ones(len(updates), np.float32)
     if job.options.defence:
@@ -158,7 +183,7 @@ def _correction(job: Job, updates: list[Arrays], head: Head, temperature: float)
 
 
 def _earlier_correction(job: Job, start: Linear) -> Floats | None:
-    """The residual, faded as far as a class or the whole fleet has changed since."""
+    """Return the stored residual, faded as far as a class or the whole fleet has changed since."""
     known, residual = job.statistics, job.residual
     if residual is None or not set(residual["ids"].tolist()) <= set(known.ids):
         return None
@@ -173,7 +198,10 @@ def _earlier_correction(job: Job, start: Linear) -> Floats | None:
 
 
 def _residual(job: Job, correction: Floats, start: Linear) -> Residual | None:
-    """The correction [C, D + 1] about the origin, and the state of the fleet that it suited."""
+    """Return the residual to store, or None if the correction is all zeros.
+
+    It holds the correction [C, D + 1] about the origin, and the state of the fleet that it suited.
+    """
     if not correction.any():
         return None
     known, about_origin = job.statistics, correction.astype(np.float32)

@@ -7,14 +7,19 @@ from fcil_learning.masking.whitening import PublicImages
 from fcil_learning.methods.base import Building, Job, Method, Outcome
 
 _CAUTION = 0.35
-"""A class varies more in its own direction than public images do. Set for the least calibration
-error, on a validation split, by the `accuracy` section of benchmarks/privacy.py."""
+"""The factor on the logits, since a class varies more in its own direction than public images do.
+
+Set for the least calibration error, on a validation split, by the `accuracy` section of
+benchmarks/privacy.py.
+"""
 _LEAST_VARIANCE = 0.1
-"""Of the mean one. Few public images leave some directions with none."""
+"""A direction's least variance, as a share of the mean. Few public images leave some with none."""
 
 
 class WhitenedPrototypes(Method):
-    """The scatter of noisy sums says nothing, so the public images give the covariance.
+    """The method of a fleet with an ε, which takes its covariance from the public images.
+
+    The scatter of noisy sums says nothing of the covariance.
 
     Noise makes a class's mean longer, which a cosine ignores and a discriminant's bias would not.
     """

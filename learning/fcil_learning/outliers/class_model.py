@@ -13,9 +13,12 @@ from fcil_learning.outliers.noise import LATITUDE, Mean, Noise, borne_out, mean_
 from fcil_proto.arrays import Floats, Ints
 
 LEAST_VOTERS = 3
-"""With fewer devices, none can be outvoted."""
+"""The fewest devices of a class among which one can be outvoted."""
 _MOST_COMPARED = 128
-"""Of a class's devices, and of its batches that stand apart. It bounds the cost of a task."""
+"""The most devices of a class, and of its batches that stand apart, that are compared.
+
+It bounds the cost of a task.
+"""
 
 
 class ClassGroups(NamedTuple):
@@ -32,7 +35,7 @@ class ClassGroups(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What one device taught of a class, in one task or in several."""
+    """What one device taught of a class, in one task or in several. It is not a masked batch."""
 
     device: str
     tasks: tuple[int, ...]
@@ -53,17 +56,21 @@ class ClassModel:
     centre: Mean
     noise: Noise | None
     tasks: list[int]
-    """Those in which it was taught, oldest first."""
+    """The tasks in which the class was taught, oldest first."""
     sites: dict[str, Site]
-    """By device."""
+    """Each device's distance from the centre, by the device's id."""
     suspects: list[Batch]
-    """What is further from the centre than chance, and is not a change that devices agree on."""
+    """The batches further from the centre than chance, but for changes that devices agree on."""
 
 
 def fit(groups: ClassGroups, vouched: Container[tuple[str, int]] = ()) -> ClassModel:
-    """`vouched` has the devices and tasks that the operator has accepted.
+    """Fit the model to one class's groups.
 
-    What such a device teaches that is like those is no suspect either.
+    The centre is the mean of the closest majority of the class's devices. With fewer than
+    `LEAST_VOTERS` devices, it is what the first task says, with every later batch that fits in.
+
+    `vouched` has the devices and tasks that the operator has accepted. What such a device teaches
+    that is like those is no suspect either.
     """
     layout = _Layout(groups)
     centre, noise, batches = layout.centre, layout.noise, layout.batches
@@ -96,10 +103,11 @@ def fit(groups: ClassGroups, vouched: Container[tuple[str, int]] = ()) -> ClassM
 
 
 def believed_views(groups: ClassGroups) -> Floats:
-    """[G]: the views that each group counts for in its class's prototype and in the covariance.
+    """Return the views [G] that each group counts for in the prototype and in the covariance.
 
-    A group, and then all of a device's groups together, count for no more than their distance
-    from the class bears out. Where no device can be outvoted, every claim stands.
+    A group, and then all of a device's groups together, count for no more than their distance from
+    the class bears out. So an honest device whose images are nothing like the others' is discounted
+    too. Where no device can be outvoted, every claim stands.
     """
     if len(set(groups.devices)) < LEAST_VOTERS:
         return groups.views
@@ -152,9 +160,10 @@ class _Layout:
         """The indices of the batches that are further from the centre than chance."""
 
     def changes(self) -> dict[int, Floats]:
-        """The batches in `apart` that most devices agree with, each with the place they agree on.
+        """Return the batches in `apart` that most devices agree with, and where they agree.
 
-        Two batches agree if each is nearer to the other than to the centre.
+        Such a batch is change in the class, and counts in full. It takes at least two devices. Two
+        batches agree if each is nearer to the other than to the centre.
         """
         voters = list(self.accounts)[:_MOST_COMPARED]
         needed = max(len(voters) // 2 + 1, 2)
@@ -182,7 +191,7 @@ class _Layout:
 
 
 def _account(batches: list[Batch], noise: Noise | None) -> Batch:
-    """What these batches say of their class: the first task, and each later one that fits in."""
+    """Merge batches into what they say of their class: the first task, and later ones that fit."""
     ordered = sorted(batches, key=lambda batch: batch.tasks)
     taken: list[int] = []
     mean: Mean | None = None
@@ -200,7 +209,10 @@ def _account(batches: list[Batch], noise: Noise | None) -> Batch:
 
 
 def _majority(accounts: list[Mean], noise: Noise) -> Mean:
-    """The mean of just over half of the devices: those that lie closest together."""
+    """Return the mean of just over half of the devices: those that lie closest together.
+
+    Each device has one vote in choosing them, however much it has taught.
+    """
     accounts = accounts[:_MOST_COMPARED]
     between = noise.distances(accounts, accounts)
     np.fill_diagonal(between, -np.inf)
@@ -212,7 +224,7 @@ def _majority(accounts: list[Mean], noise: Noise) -> Mean:
 
 
 def _means_by(keys: Ints, means: Floats, views: Floats) -> list[Mean]:
-    """keys [G] from 0, means [G, D] and views [G] -> the mean of each key's groups."""
+    """Return the mean of each key's groups, from keys [G] from 0, means [G, D] and views [G]."""
     order = np.argsort(keys, kind="stable")
     found = []
     for rows in np.split(order, np.cumsum(np.bincount(keys))[:-1]):
@@ -222,6 +234,6 @@ def _means_by(keys: Ints, means: Floats, views: Floats) -> list[Mean]:
 
 
 def _numbered(keys: Iterable[Hashable]) -> Ints:
-    """From 0, in order of first appearance."""
+    """Number the keys from 0, in order of first appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])

@@ -15,37 +15,41 @@ LATITUDE = 4.0
 _CONTRASTS = 32
 """This many differences of groups are enough to measure `Noise.chance`."""
 _USUAL_CHANCE = 0.2
-"""For a class with too few groups to measure it. Photos have 0.1 to 0.2."""
+"""The `Noise.chance` of a class with too few groups to measure it. Photos have 0.1 to 0.2."""
 
 
 class Mean(NamedTuple):
-    """The mean [D] of so many views."""
+    """The mean [D] of some views, and how many they are."""
 
     vector: Floats
     views: float
 
     def at_site(self, share: float) -> "Mean":
-        """As sure as it is once a site's offset, this share of a view's spread, is in its error."""
+        """Return this mean with fewer views, to allow for a site's offset in its error.
+
+        `share` is that offset, as a share of a view's spread.
+        """
         return Mean(self.vector, 1 / (1 / self.views + share))
 
 
 class Noise(NamedTuple):
-    """`spread` is a view's expected squared distance from its mean: the covariance's trace.
+    """How single views scatter about their mean.
 
-    `chance` is the covariance's Frobenius norm as a share of that. It bounds the variance along
-    any one direction, and gives the scatter of a squared distance.
+    `spread` is a view's expected squared distance from its mean: the covariance's trace. `chance`
+    is the covariance's Frobenius norm as a share of that. It bounds the variance along any one
+    direction, and gives the scatter of a squared distance.
     """
 
     spread: float
     chance: float
 
     def distance(self, first: Mean, second: Mean) -> float:
-        """The squared distance between the true means. Chance can make it negative."""
+        """Estimate the squared distance between the true means. Chance can make it negative."""
         offset = first.vector - second.vector
         return float(offset @ offset) - self.spread * (1 / first.views + 1 / second.views)
 
     def distances(self, first: Sequence[Mean], second: Sequence[Mean]) -> Floats:
-        """[N, M]: the `distance` of each pair."""
+        """Return the `distance` [N, M] of each of `first` from each of `second`."""
         (a, a_views), (b, b_views) = stacked(first), stacked(second)
         origin = b.mean(axis=0)  # Near the origin, float32 keeps small differences.
         a, b = a - origin, b - origin
@@ -54,7 +58,7 @@ class Noise(NamedTuple):
         return found
 
     def leeway(self, first_views: float, second_views: float) -> float:
-        """The `distance` that two means of one thing hardly ever exceed."""
+        """Return the `distance` that two means of one thing hardly ever exceed."""
         share = 1 / first_views + 1 / second_views
         return SIGNIFICANT * math.sqrt(2) * self.chance * self.spread * share
 
@@ -63,7 +67,9 @@ class Noise(NamedTuple):
 
 
 def measure(means: Floats, views: Floats, owners: Ints, batches: Ints) -> Noise | None:
-    """From differences between one class's groups [G, D]. None if there is only one group.
+    """Measure the noise from differences between one class's groups [G, D].
+
+    The result is None if there is only one group.
 
     Groups of one batch differ by noise alone, so only those are compared if there are enough.
     """
@@ -86,9 +92,9 @@ def measure(means: Floats, views: Floats, owners: Ints, batches: Ints) -> Noise 
 
 
 def borne_out(spread: float, squared_distances: Floats) -> Floats:
-    """The most views that means can hold which lie so far from where they should.
+    """Return the most views that means can hold, given how far they lie from where they should.
 
-    The mean of n views lies about spread / n from there, squared.
+    The mean of n views lies about spread / n from there, squared. `LATITUDE` times that is allowed.
     """
     views: Floats = LATITUDE * max(spread, 1e-30) / np.maximum(squared_distances, 1e-30)
     return views
@@ -100,13 +106,13 @@ def mean_of(means: Sequence[Mean]) -> Mean:
 
 
 def stacked(means: Sequence[Mean]) -> tuple[Floats, Floats]:
-    """Their vectors [N, D] and their views [N]."""
+    """Return the vectors [N, D] and the views [N] of `means`."""
     vectors = np.array([mean.vector for mean in means], np.float32)
     return vectors, np.array([mean.views for mean in means], np.float32)
 
 
 def votes(owners: Ints) -> Floats:
-    """Weights for rows that give each of their owners one vote."""
+    """Return weights for rows that give each of their owners one vote."""
     shares: Floats = 1 / np.bincount(owners)[owners]
     return shares
 

@@ -1,5 +1,19 @@
 """Comparing classes under the model: what to set aside, and which two names are one thing.
 
+A batch that is further from its class's centre than chance is set aside in three cases:
+
+- It lies at another class that two other devices have, and its own class has three devices.
+- It lies at another class, only earlier tasks speak against it, and it either cannot be told
+  from that class or is half of a swap: two classes of one device, each nearer to the other.
+- It is further off than twice the length of any known view, as plain vectors can be.
+
+Any other such batch is an unusual site or another thing, and is kept. The more that sites differ,
+the more evidence a verdict takes.
+
+Two classes that cannot be told apart get a suggested merge. With few views, that also takes similar
+names. If one device alone uses the lesser name, and two others the greater, its groups are set
+aside.
+
 The numbers here were set on validation images by benchmarks/outliers.py.
 """
 
@@ -20,9 +34,12 @@ _NEAR = 0.25
 """A batch looks like another class if its squared distance from that one is at most this share of
 that from its own: half as far. For the two halves of a swap it is enough to be nearer."""
 _CATCH_ALL_SHARE = 0.2
-"""A class has no one meaning if this share of its devices each mean some other thing by it."""
+"""A class has no one meaning if this share of its devices each mean some other thing by it.
+
+Nothing of such a catch-all class is set aside for lying at another class.
+"""
 _SAME = 0.04
-"""Of a view's spread: means that are surely nearer than this, squared, show one thing."""
+"""Means show one thing if surely nearer, squared, than this share of a view's spread."""
 _TYPO_LETTERS = 2
 _PAGE = 512
 
@@ -39,21 +56,24 @@ class Finding(NamedTuple):
     """Why a batch is set aside."""
 
     is_outvoted: bool
-    """Whether other devices speak against it. If not, earlier tasks do."""
+    """Whether other devices speak against the batch. If not, earlier tasks do."""
     looks_like: int | None
-    """None if it is far beyond every class."""
+    """The id of the class that the batch lies at, or None if it is far beyond every class."""
 
 
 class Findings(NamedTuple):
     set_aside: dict[BatchKey, Finding]
     merges: dict[int, int]
-    """For each class that seems to be a better known one under another name, that one."""
+    """The suggested merges, by id: from a class to the better known one that it seems to be."""
 
 
 def judge(
     classes: Mapping[int, ClassModel], names: Mapping[int, str], aside: Container[BatchKey] = ()
 ) -> Findings:
-    """`classes` and `names` are by class id. `aside` has what is set aside already."""
+    """Find the batches to set aside, and the classes that seem to be one.
+
+    `classes` and `names` are by class id. `aside` has what is set aside already.
+    """
     noises = [model.noise for model in classes.values() if model.noise]
     if len(classes) < 2 or not noises:
         return Findings({}, {})
@@ -106,7 +126,7 @@ class _Fleet:
         return Noise(own.spread, self._usual.chance)
 
     def _nearest(self, means: list[tuple[int, Mean]]) -> Iterator[int]:
-        """For each mean of a class, the nearest other class."""
+        """Yield the nearest other class for each mean, which is given with its own class."""
         column = {key: index for index, key in enumerate(self._ids)}
         centres = [self._classes[key].centre for key in self._ids]
         for start in range(0, len(means), _PAGE):
@@ -116,7 +136,7 @@ class _Fleet:
             yield from (self._ids[index] for index in apart.argmin(axis=1))
 
     def _accusations(self, aside: Container[BatchKey]) -> Iterator[tuple[int, Batch, Finding]]:
-        """The batches that something speaks against, each with its class."""
+        """Yield the batches that something speaks against, each with its class and the finding."""
         suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
         nearest = self._nearest([(key, batch.mean) for key, batch in suspects])
         alike = []
@@ -144,7 +164,10 @@ class _Fleet:
                 yield key, batch, Finding(False, rival)
 
     def _looks_like(self, key: int, batch: Batch, rival_key: int, *, near: float) -> bool:
-        """Near the rival, and not by chance. An unusual site or a new thing is far from both."""
+        """Return whether a batch is near the rival class, and not by chance.
+
+        An unusual site or a new thing is far from both classes.
+        """
         own, rival, noise = self._centres[key], self._centres[rival_key], self._noise(key)
         mean = batch.mean.at_site(self._site)
         to_rival = self._noise(rival_key).distance(mean, rival)
@@ -156,14 +179,15 @@ class _Fleet:
         return along > SIGNIFICANT * math.sqrt(variance * float(axis @ axis))
 
     def _is_attested(self, key: int, device: str) -> bool:
-        """Whether two devices other than `device` have the class."""
+        """Return whether two devices other than `device` have the class."""
         sites = self._classes[key].sites
         return len(sites) - (device in sites) >= 2
 
     def _strays(self, key: int, accused: set[str], batch: Batch | None = None) -> float:
-        """The share of a class's devices that are much further off than sites are, yet not accused.
+        """Return the share of a class's devices that are unusually far off, yet not accused.
 
-        An offset that is slight beside that of `batch` does not count.
+        Such a device is much further from the centre than sites are. An offset that is slight
+        beside that of `batch` does not count.
         """
         model, noise = self._classes[key], self._noise(key)
         slight = _NEAR**2 * noise.distance(batch.mean, model.centre) if batch else 0.0
@@ -176,7 +200,7 @@ class _Fleet:
         return strays / len(model.sites)
 
     def _merges(self, set_aside: Iterable[BatchKey]) -> Iterator[tuple[int, int]]:
-        """Pairs of classes that cannot be told apart, the less known one first."""
+        """Yield pairs of classes that cannot be told apart, the less known one first."""
         accused: dict[int, set[str]] = defaultdict(set)
         for key, device, _ in set_aside:
             accused[key].add(device)
@@ -200,7 +224,7 @@ class _Fleet:
 
 
 def _are_similar(first: str, second: str) -> bool:
-    """As a typing mistake would make them. Names in a numbered series are not."""
+    """Return whether two names differ as by a typing mistake. Names in a numbered series do not."""
     first, second = name_key(first), name_key(second)
     if re.findall(r"\d+", first) != re.findall(r"\d+", second):
         return False

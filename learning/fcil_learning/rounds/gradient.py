@@ -24,21 +24,31 @@ ERROR_LENGTH = 0.3
 """A view's errors are clipped to this length, so that many views share the gradient evenly."""
 # The next three trade accuracy, on validation splits, against the fits of benchmarks/leakage.py.
 _LEVERAGE_FLOORS = 4
-"""No view has more leverage than one in a plain mean of this many floors of views."""
+"""No view has more leverage than one in a plain mean of this many floors of views.
+
+A lower leverage hides a view better, at a cost in accuracy.
+"""
 _LEAST_DEGREES_FLOORS = 12
-"""With fewer views than this many floors, less one for each group, the gradient is all zeros. Even
-a random sum of so few is near one of them."""
+"""A gradient needs this many floors of *free views*: the views, less one for each group.
+
+With fewer it is all zeros, since even a random sum of so few is near one of them.
+"""
 _ROWS_PER_DEGREE = 0.1
-"""Rows that are sent, for each of those views. More would come to span the views."""
+"""The rows of a gradient that are sent, for each free view. More would come to span the views."""
 _ROW_TEMPERATURE = 3.0
-"""Group means are classified more surely than single views, so their logits are softened."""
+"""The temperature at which rows are chosen.
+
+Group means are classified more surely than single views, so their logits are softened.
+"""
 _BATCH_LOGITS = 2**18
 _LOSS_LOGITS = 2**15
-"""A device works on this many at a time, which bounds its memory."""
+"""A device works on this many logits at a time, which bounds its memory."""
 
 
 def loss(head: Head, pages: Iterable[Floats], labels: Ints) -> float:
-    """The cross-entropy on real and pseudo features. `pages` are the features [N, D] in slices.
+    """Return the cross-entropy on real and pseudo features.
+
+    `pages` are the features [N, D] in slices.
 
     `labels` [N] are rows of the head, in order. A view weighs 1 / (its class's views in the
     fleet). Every feature, real or pseudo, is a prototype plus a real image's residual, so logits
@@ -69,7 +79,7 @@ def gradient(
     floor: int,
     step: float,
 ) -> dict[str, Array]:
-    """An update's `weights` [C, D] and `mass` [C], with errors taken at `temperature`.
+    """Return an update's `weights` [C, D] and `mass` [C], with errors taken at `temperature`.
 
     Groups are runs of `sizes` [G] views. Values are rounded to `step` times their typical size.
     `pages` are read twice.
@@ -103,7 +113,9 @@ def gradient(
 
 
 def expected_gradient(known: Statistics, head: Head, masses: Floats, temperature: float) -> Floats:
-    """[C, D]: what `gradient` would sum to if views were like the aggregator's pseudo features.
+    """Return what `gradient` would sum to, [C, D], if views were like the aggregator's own.
+
+    The aggregator's own views are its pseudo features.
 
     `masses` [C, C] is the mass of each class that went into each row.
     """
@@ -123,7 +135,7 @@ def expected_gradient(known: Statistics, head: Head, masses: Floats, temperature
 
 
 def clipped_errors(logits: Floats, labels: Ints) -> Floats:
-    """[N, C]: the cross-entropy's gradient in the logits, with no view's longer than a limit."""
+    """Return the cross-entropy's gradient [N, C] in the logits, with each view's clipped."""
     errors = softmax(logits)
     errors[np.arange(len(labels)), labels] -= 1
     errors /= np.maximum(np.linalg.norm(errors, axis=1, keepdims=True) / ERROR_LENGTH, 1)
@@ -131,7 +143,7 @@ def clipped_errors(logits: Floats, labels: Ints) -> Floats:
 
 
 def _rows_to_send(logits: Floats, sizes: Ints) -> Ints:
-    """The classes that the group means are most like. The choice tells nothing of single views."""
+    """Choose the classes that the group means are most like. That tells nothing of single views."""
     count = max(1, int(_ROWS_PER_DEGREE * (sizes - 1).sum()))
     likeness = sizes @ softmax(group_means(logits, sizes) / _ROW_TEMPERATURE)
     return np.argsort(-likeness, kind="stable")[:count]

@@ -1,4 +1,8 @@
-"""Prototypes and pseudo features: equations 1 to 6 of FCLPF (Yoo and Park, 2024)."""
+"""Prototypes and pseudo features: equations 1 to 6 of FCLPF (Yoo and Park, 2024).
+
+For each class that it lacks, a device takes its most cosine-similar class, and moves that class's
+features by the difference of the two prototypes.
+"""
 
 import numpy as np
 
@@ -6,13 +10,13 @@ from fcil_proto.arrays import Floats, Ints
 
 
 def prototype(features: Floats) -> Floats:
-    """FCLPF equation 1: the mean feature. [N, D] -> [D]."""
+    """Return the mean feature, [N, D] -> [D] (FCLPF equation 1)."""
     mean: Floats = features.mean(axis=0)
     return mean
 
 
 def closest(lacked: Floats, held: Floats) -> Ints:
-    """FCLPF equation 2: each lacked prototype's most cosine-similar held one.
+    """Find each lacked prototype's most cosine-similar held one (FCLPF equation 2).
 
     [L, D], [H, D] -> [L] rows of `held`.
     """
@@ -22,24 +26,27 @@ def closest(lacked: Floats, held: Floats) -> Ints:
 
 
 def difference(lacked: Floats, nearest: Floats) -> Floats:
-    """FCLPF equation 3. [..., D], [..., D] -> [..., D]."""
+    """Return the offset [..., D] of a lacked prototype from its nearest (FCLPF equation 3)."""
     return lacked - nearest
 
 
 def principal_axes(lacked: Floats, held: Floats, components: int) -> Floats:
-    """FCLPF equation 4: PCA of one lacked prototype and the held ones. [D], [H, D] -> [k, D]."""
+    """Return the principal axes of one lacked prototype and the held ones (FCLPF equation 4).
+
+    [D], [H, D] -> [k, D].
+    """
     points = np.vstack([lacked, held])
     axes: Floats = np.linalg.svd(points - points.mean(axis=0), full_matrices=False).Vh
     return axes[: min(components, len(held))]
 
 
 def project(offset: Floats, axes: Floats) -> Floats:
-    """FCLPF equation 5. [D], [k, D] -> [D]."""
+    """Project an `offset` [D] on the span of `axes` [k, D], giving [D] (FCLPF equation 5)."""
     return offset @ axes.T @ axes
 
 
 def translate(features: Floats, offsets: Floats) -> Floats:
-    """FCLPF equation 6: pseudo features from real ones. [N, D], [N, D] -> [N, D]."""
+    """Make pseudo features [N, D] from real ones and `offsets` [N, D] (FCLPF equation 6)."""
     return features + offsets
 
 
@@ -82,7 +89,7 @@ class TrainingSet:
         return len(self.labels)
 
     def batch(self, indices: Ints) -> tuple[Floats, Ints]:
-        """Features [B, D] and labels [B]."""
+        """Return the features [B, D] and the labels [B] of the items at `indices`."""
         features, labels = self._features[self.sources[indices]], self.labels[indices]
         if self._offsets is None:
             return features, labels

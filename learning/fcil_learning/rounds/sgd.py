@@ -12,7 +12,7 @@ from fcil_proto.messages import Count, Number, Record
 
 
 class Steps(Record, frozen=True):
-    """Local training as in FCLPF.
+    """The settings of a device's training, as in FCLPF.
 
     `gain` multiplies the weights' gradient, as if features were its square root times as long.
     `components` is how many principal components pseudo features keep, if not all.

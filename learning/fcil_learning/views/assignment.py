@@ -24,14 +24,20 @@ from fcil_proto.arrays import Floats
 from fcil_proto.head import transform
 
 _RADIUS = 0.24
-"""Of the scale. In `views` of benchmarks/real.py, less lets stills of one person reach the floor,
-and more keeps ten photos of one product from it."""
+"""A view's radius, as a share of the extractor's scale.
+
+In `views` of benchmarks/real.py, less lets stills of one person reach the floor, and more keeps ten
+photos of one product from it.
+"""
 SHORT_SIGNATURE_BYTES = 32
-"""What is kept of an unlearned view: it tells a repeat, and little of the feature."""
+"""The bytes kept of an unlearned view's signature.
+
+They tell a repeat, and little of the feature.
+"""
 COMPARED_VIEWS = 2048
 """A frame is compared with this many of its class's views, the latest, so its cost is bounded."""
 KEPT_FRAMES = 32
-"""Enough to show how the light varies on a fixed camera's scene."""
+"""The frames of a view that are kept apart: enough to show how light varies for a fixed camera."""
 _PAGE = 32
 """Frames are hashed and compared this many at a time, which bounds memory."""
 
@@ -42,12 +48,15 @@ class View(NamedTuple):
 
 
 def radius_in_bits(scale: float | None) -> float:
-    """In how many bits two frames of one view may differ. Plain vectors have no scale."""
+    """Return in how many bits two frames of one view may differ. Plain vectors have no scale."""
     return HASH_BITS / math.pi * math.acos(1 - _RADIUS * (scale or 0) / 2)
 
 
 def signatures_of(features: Floats, *, exact: bool) -> list[bytes]:
-    """Of raw features [N, D]. With `exact`, for plain vectors, only equal rows get like ones."""
+    """Return the signature of each raw feature [N, D].
+
+    With `exact`, for plain vectors, only equal rows get like signatures.
+    """
     if exact:
         rows = features.astype("<f4") + np.float32(0)  # Adding 0 makes -0 equal to 0.
         return [hashlib.shake_256(row.tobytes()).digest(HASH_BYTES) for row in rows]
@@ -73,12 +82,15 @@ class ClassViews:
         self.next_number, self._radius = next_number, radius
 
     def assign(self, signatures: Sequence[bytes]) -> list[int]:
-        """Each frame's view, for frames in the order in which they were taken."""
+        """Return each frame's view, starting views as needed.
+
+        Give the frames in the order in which they were taken.
+        """
         starts = range(0, len(signatures), _PAGE)
         return [n for at in starts for n in self._assign(_hashes(signatures[at : at + _PAGE]))]
 
     def view_like(self, signature: bytes) -> int | None:
-        """The view that a frame would join. Nothing changes."""
+        """Return the view that a frame would join, or None, without changing anything."""
         (distances,) = differing_bits(_hashes([signature]), self._firsts)
         is_near = distances.min(initial=HASH_BITS) <= self._radius
         return self._numbers[distances.argmin()] if is_near else None
@@ -101,7 +113,7 @@ class ClassViews:
 
 
 def repeats(signature: bytes, short_signatures: Sequence[bytes], radius: float) -> bool:
-    """Whether a frame is within the radius of a view of which only the start is kept."""
+    """Return whether a frame is within the radius of a view that has only a short signature."""
     start = np.frombuffer(signature[:SHORT_SIGNATURE_BYTES], np.uint64)
     others = np.frombuffer(b"".join(short_signatures), np.uint64).reshape(-1, len(start))
     nearest = np.bitwise_count(others ^ start).sum(axis=1).min()

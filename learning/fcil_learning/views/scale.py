@@ -17,7 +17,7 @@ _MOST_COLOURS = 6
 
 
 def scale_of(features: Floats) -> float:
-    """The median squared distance between two of these raw features [N, D], once transformed."""
+    """Return the median squared distance between two raw `features` [N, D], once transformed."""
     unit = transform(features, "sqrt-l2")
     squares = np.vecdot(unit, unit)
     distances = squares[:, None] + squares - 2 * unit @ unit.T
@@ -26,7 +26,7 @@ def scale_of(features: Floats) -> float:
 
 
 def unrelated_pictures() -> Iterator[npt.NDArray[np.uint8]]:
-    """Patterns of random grain, direction and colour, which stand in for unrelated photos.
+    """Yield patterns of random grain, direction and colour, which stand in for unrelated photos.
 
     Their scale is 0.6 to 1.1 times that of real ones, under the extractors of benchmarks/real.py.
     """

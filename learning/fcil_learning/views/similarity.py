@@ -16,7 +16,7 @@ import numpy.typing as npt
 from fcil_proto.arrays import Floats
 
 Hashes: TypeAlias = npt.NDArray[np.uint64]
-"""[..., HASH_WORDS]"""
+"""Similarity hashes, as an array [..., HASH_WORDS]."""
 
 HASH_BITS = 1024
 HASH_BYTES = HASH_BITS // 8
@@ -26,7 +26,7 @@ _SIDE = math.isqrt(HASH_BITS)
 
 
 def similarity_hashes(features: Floats) -> Hashes:
-    """Transformed features [N, D] -> [N, HASH_WORDS]."""
+    """Hash transformed features, [N, D] -> [N, HASH_WORDS]."""
     count, dim = features.shape
     padded = np.zeros((count, -(-dim // HASH_BITS) * HASH_BITS), np.float32)
     padded[:, :dim] = features * _signs(b"first", dim)
@@ -38,7 +38,7 @@ def similarity_hashes(features: Floats) -> Hashes:
 
 
 def differing_bits(hashes: Hashes, others: Hashes) -> Floats:
-    """[N, HASH_WORDS], [M, HASH_WORDS] -> [N, M]."""
+    """Count the bits in which each pair differs: [N, HASH_WORDS], [M, HASH_WORDS] -> [N, M]."""
     counts = np.bitwise_count(hashes[:, None] ^ others)
     # numpy sums a short last axis slowly, and multiplies by a vector fast.
     differing: Floats = counts @ np.ones(HASH_WORDS, np.float32)
