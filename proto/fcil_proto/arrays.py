@@ -16,26 +16,29 @@ Ints: TypeAlias = npt.NDArray[np.integer]
 Codes: TypeAlias = npt.NDArray[np.uint8]
 Bits: TypeAlias = Literal[4, 8, 32]
 WHOLE: Final = 1
-"""In place of a count of bits: whole numbers, each in as many bits as it needs."""
+"""The value of `Array.bits` for whole numbers, each in as many bits as it needs."""
 _Extent = Annotated[int, msgspec.Meta(ge=0, le=limits.MESSAGE_BYTES)]
 
 _LEAST_STEP = 1e-30
 _MOST_STEPS = 32
-"""In a typical value. Packing takes time and space for each step."""
+"""The most steps in a typical value. Packing takes time and space for each step."""
 _FEW_VALUES = 32
-"""Python checks up to this many in less time than numpy takes to begin."""
+"""Python checks up to this many values in less time than numpy takes to begin."""
 _CLIP_SIGMAS = 2.7
-"""At 4 bits, outliers past this are clipped: finer steps for the rest lower the total error."""
+"""At 4 bits, values past this many deviations are clipped.
+
+Finer steps for the rest lower the total error.
+"""
 
 
 def dequantise(codes: Codes, ranges: Floats) -> Floats:
-    """codes [..., D], with each row's (low, step) as [..., 2] -> float32 [..., D]."""
+    """Decode `codes` [..., D] to float32 [..., D], given each row's (low, step) as [..., 2]."""
     values: Floats = codes * ranges[..., 1:] + ranges[..., :1]
     return values
 
 
 def is_in_range(values: Floats) -> bool:
-    """Whether each is within `limits.MAGNITUDE`. A NaN fails every comparison."""
+    """Return whether every value is within `limits.MAGNITUDE`. A NaN fails every comparison."""
     if values.size <= _FEW_VALUES:
         return all(abs(value) <= limits.MAGNITUDE for value in values.ravel().tolist())
     if np.vdot(values, values) <= limits.MAGNITUDE**2 / 2:  # One pass settles nearly all arrays.
@@ -44,7 +47,9 @@ def is_in_range(values: Floats) -> bool:
 
 
 class Array(msgspec.Struct, array_like=True, frozen=True):
-    """An array on the wire. Constructing or decoding one checks its size and its values.
+    """An array on the wire, at 32, 8 or 4 bits. Make one with `of`, and read it with `values`.
+
+    Constructing or decoding one checks its size and its values.
 
     At 32 bits `data` is little-endian float32. Otherwise it holds unsigned codes, and `ranges`
     holds a float32 pair (low, step) for each row along the last axis, where value = low + step *
@@ -56,9 +61,13 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
     """
 
     shape: Annotated[tuple[_Extent, ...], msgspec.Meta(max_length=4)]
+    """The array's shape, of up to four axes."""
     bits: Bits | Literal[1]
+    """The bits for each value: 32, 8 or 4; or `WHOLE`, for whole numbers of one step."""
     data: bytes
+    """The encoded values."""
     ranges: bytes = b""
+    """The float32 numbers that turn codes or whole numbers into values. It is empty at 32 bits."""
 
     def __post_init__(self) -> None:
         if not self._fits_shape():
@@ -83,7 +92,16 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, values: Floats, bits: Bits = 32) -> "Array":
-        """Encode `values`."""
+        """Encode a numpy array for the wire.
+
+        Args:
+            values: The numbers, each finite and at most `limits.MAGNITUDE` in size.
+            bits: 32 for float32. At 8 or 4, each row along the last axis is rounded to even steps
+                over its own range, and at 4 its outliers are clipped first.
+
+        Raises:
+            ValueError: The array would hold NaN, infinity or a value that is too large.
+        """
         values = np.asarray(values, "<f4")
         if bits == 32:
             return cls(values.shape, bits, values.tobytes())
@@ -100,7 +118,7 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def from_codes(cls, codes: Codes, ranges: Floats, bits: Bits) -> "Array":
-        """From what `codes` gives, at 4 or 8 bits."""
+        """Make an array at 4 or 8 bits from the codes and the ranges that `codes` returns."""
         packed = codes.ravel()
         if bits == 4:
             packed = np.pad(packed, (0, packed.size % 2))
@@ -111,22 +129,26 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def of_integers(cls, numbers: integers.Integers, step: float = 1.0) -> "Array":
+        """Make a `WHOLE` array whose values are `numbers` times `step`.
+
+        No number may be above `integers.LARGEST` in size.
+        """
         return cls(numbers.shape, WHOLE, integers.pack(numbers), np.array(step, "<f4").tobytes())
 
     @classmethod
     def in_steps(cls, values: Floats, step: float) -> "Array":
-        """Round to whole steps, which are made larger if the values need that."""
+        """Make a `WHOLE` array by rounding `values` to `step`, or to a larger step if need be."""
         sizes = np.abs(values)
         step = max(step, float(sizes.max()) / integers.LARGEST, float(sizes.mean()) / _MOST_STEPS)
         step = max(step, _LEAST_STEP)
         return cls.of_integers(np.rint(values / step).astype(np.int16), step)
 
     def whole_numbers(self) -> integers.Integers:
-        """With `WHOLE`: the number of steps in each value."""
+        """Return the number of steps in each value of a `WHOLE` array."""
         return integers.unpack(self.data, math.prod(self.shape)).reshape(self.shape)
 
     def codes(self) -> tuple[Codes, Floats]:
-        """At 4 or 8 bits: a byte for each value, and each row's (low, step) as [..., 2]."""
+        """Return a 4- or 8-bit array's codes, a byte each, and its rows' (low, step) [..., 2]."""
         codes: Codes = np.frombuffer(self._bytes(), np.uint8)
         if self.bits == 4:
             halves = np.stack([codes & 15, codes >> 4], axis=1, dtype=np.uint8)
@@ -135,7 +157,14 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
         return codes.reshape(self.shape), ranges
 
     def values(self, *shape: int) -> Floats:
-        """Decode to float32, possibly read-only. If `shape` is given, any other is refused."""
+        """Decode the array to a float32 numpy array, which may be read-only.
+
+        Args:
+            *shape: The shape that the array must have. With none, any shape will do.
+
+        Raises:
+            ProtocolError: The array has another shape, or its whole numbers are damaged.
+        """
         if shape:
             self.expect(*shape)
         if self.bits == 32:
@@ -145,14 +174,14 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
         return self.times_step(self.whole_numbers())
 
     def times_step(self, numbers: integers.Integers) -> Floats:
-        """With `WHOLE`: the values, from what `whole_numbers` gives."""
+        """Return the values of a `WHOLE` array, from the `numbers` that `whole_numbers` gave."""
         values: Floats = numbers * np.frombuffer(self.ranges, "<f4")[0]
         if not is_in_range(values):
             raise ProtocolError(f"An array holds a value past {limits.MAGNITUDE:g}.")
         return values
 
     def rows(self, rows: list[int]) -> "Array":
-        """Some rows of a matrix, with their values unchanged."""
+        """Return the given rows of a matrix as a new array, with their values unchanged."""
         if self.bits == 32:
             return self.of(self.values()[rows])
         if self.bits == WHOLE:
@@ -163,6 +192,6 @@ class Array(msgspec.Struct, array_like=True, frozen=True):
         return self.from_codes(codes[rows], ranges[rows], self.bits)
 
     def expect(self, *shape: int) -> None:
-        """Refuse any other shape."""
+        """Raise ProtocolError unless the array has this shape."""
         if self.shape != shape:
             raise ProtocolError(f"An array has shape {self.shape} where {shape} was expected.")

@@ -1,4 +1,4 @@
-"""The one encoder and the one decoder."""
+"""The one encoder and the one decoder of messages."""
 
 import functools
 
@@ -15,7 +15,10 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """Unknown fields are ignored. Unknown types, wrong types, sizes and shapes, and NaN are not."""
+    """Decode a message, ignoring unknown fields.
+
+    Raises ProtocolError for an unknown type of message, a wrong type, size or shape, or NaN.
+    """
     try:
         return _decoder.decode(data)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
@@ -23,7 +26,7 @@ def decode(data: bytes) -> Message:
 
 
 def kind_of(message: Message) -> str:
-    """The message's `type` on the wire."""
+    """Return the message's `type` on the wire."""
     return _tag_of(type(message))
 
 

@@ -27,7 +27,10 @@ Interpolation = Literal["bilinear", "bicubic"]
 ValueRange = tuple[float, float]
 
 _MOST_STORED_FEATURES = 16384
-"""Released files may have this many, and still open. `limits.FEATURES` binds exports and fleets."""
+"""The most features that a file may have and still open, as released files may.
+
+`limits.FEATURES` binds exports and fleets.
+"""
 _PROBE_BYTES = PROBE_SIZE * PROBE_SIZE * 3
 _METADATA_PROPS, _KEY, _VALUE = 14, 1, 2  # Field numbers in onnx.proto.
 
@@ -52,7 +55,7 @@ class Preprocessing(msgspec.Struct, frozen=True):
                 )
 
     def as_stored(self) -> dict[str, Any]:
-        """The fields as a file and the id of its space have them: an unset range is left out."""
+        """Return the fields as a file and its space's id have them, without an unset range."""
         fields: dict[str, Any] = {"fit": self.fit, "interpolation": self.interpolation}
         if self.value_range is not None:
             fields["value_range"] = [float(value) for value in self.value_range]
@@ -95,7 +98,7 @@ class _Version(msgspec.Struct):
 
 
 def encode_info(info: ExtractorInfo) -> str:
-    """The text of the metadata entry, in the oldest format that can hold `info`."""
+    """Return the text of the metadata entry, in the oldest format that can hold `info`."""
     fields = msgspec.structs.asdict(info)
     fields["format"] = 1 if info.preprocessing.value_range is None else 2
     fields["preprocessing"] = info.preprocessing.as_stored()
@@ -103,7 +106,7 @@ def encode_info(info: ExtractorInfo) -> str:
 
 
 def read_info(model: bytes) -> ExtractorInfo:
-    """The description stored in an extractor file, given the file's content."""
+    """Return the description that is stored in an extractor file, given the file's content."""
     try:
         entries = [
             dict(_fields(entry))
@@ -136,7 +139,7 @@ def read_info(model: bytes) -> ExtractorInfo:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The length-delimited fields of a protobuf message, by number. Nothing is copied."""
+    """Yield the length-delimited fields of a protobuf message, by number. Nothing is copied."""
     position = 0
     while position < len(message):
         tag, position = _varint(message, position)

@@ -28,7 +28,10 @@ def file_sha256(path: Path) -> str:
 
 
 def raise_descriptor_limit() -> int:
-    """For a process that holds a socket for each of thousands of devices. Returns it."""
+    """Raise the process's limit on open files as far as it may go, and return the limit.
+
+    This is for a process that holds a socket for each of thousands of devices.
+    """
     if sys.platform == "win32":
         return 512  # What its `select` can watch.
     import resource

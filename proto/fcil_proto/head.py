@@ -15,11 +15,17 @@ from fcil_proto.integers import LARGEST, Integers
 from fcil_proto.messages import DIGEST_BYTES, ClassEntry, Model, Transform, Weights
 
 _MESSAGES_KEPT = 16
-"""Most devices hold one of a few heads, so what they are sent is worked out once."""
+"""The messages that a head caches.
+
+Most devices hold one of a few heads, so what they are sent is worked out once.
+"""
 
 
 def transform(features: Floats, kind: Transform) -> Floats:
-    """The method's feature transform, on [..., D]. Signs are kept, so any features will do."""
+    """Apply a method's transform to features [..., D]. Signs are kept, so any features will do.
+
+    "sqrt-l2" takes square roots, and scales each feature to unit length.
+    """
     if kind == "none":
         return features
     if features.min(initial=0) >= 0:  # As after a ReLU. Restoring signs takes half the time.
@@ -33,14 +39,14 @@ def transform(features: Floats, kind: Transform) -> Floats:
 
 
 def softmax(logits: Floats) -> Floats:
-    """Probabilities along the last axis."""
+    """Turn logits into probabilities along the last axis."""
     probabilities: Floats = np.exp(logits - logits.max(-1, keepdims=True))
     probabilities /= probabilities.sum(-1, keepdims=True)
     return probabilities
 
 
 def digest(*parts: object) -> bytes:
-    """A short name for some content, by which a device says that it has it."""
+    """Return a short name for some content, by which a device says that it has it."""
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()[:DIGEST_BYTES]
 
 
@@ -50,16 +56,30 @@ def class_entry(class_id: int, name: str, views: int, prototype: Array) -> Class
 
 
 class Head:
-    """A whole head, which never changes. Probabilities are softmax(x @ weights.T + bias)."""
+    """The linear layer from D features to C classes, with each class's name and prototype.
+
+    Probabilities are `softmax(x @ weights.T + bias)`, where `x` is already transformed or, for
+    plain vectors, standardised. A head never changes. A method makes one with `Job.head`.
+    """
 
     def __init__(self, model: Model, held: "Head | None" = None) -> None:
-        """Check `model`, filling in what it leaves out from `held`."""
+        """Check `model`, filling in what it leaves out from `held`.
+
+        Args:
+            model: The head as a message.
+            held: The head that the receiver already has, to which `model` may refer.
+
+        Raises:
+            ProtocolError: The arrays do not fit one another, or `model` refers to something that
+                `held` lacks.
+        """
         known = held.classes if held else []
         if any(isinstance(item, int) and item >= len(known) for item in model.classes):
             raise ProtocolError("A head refers to a class that this device does not have.")
         self.classes: list[ClassEntry] = [
             known[item] if isinstance(item, int) else item for item in model.classes
         ]
+        """The entry of each class, by row: its `id`, `name`, `views` and encoded `prototype`."""
         packed = model.weights or (held.model.weights if held else None)
         # Decoding is a large part of a round's cost, so what `held` has decoded is kept.
         self._numbers: Integers | None = None
@@ -74,6 +94,7 @@ class Head:
         if packed is None or len(packed.matrix.shape) != 2:
             raise ProtocolError("A head has no weights.")
         self.dim: int = packed.matrix.shape[1]
+        """The number of features, D."""
         packed.matrix.expect(len(self.classes), self.dim)
         if packed.columns:
             packed.columns.expect(self.dim)
@@ -83,19 +104,24 @@ class Head:
         for entry in self.classes:
             entry.prototype.expect(self.dim)
         self.packed_weights: Weights = packed
+        """The weights as they travel on the wire. `weights` has them decoded."""
         self.model: Model = replace(
             model, classes=tuple(self.classes), weights=packed, relative=False
         )
+        """The whole head as a message, with nothing left out."""
         self.names = [entry.name for entry in self.classes]
+        """The name of each class, by row."""
         self.rows = {entry.id: row for row, entry in enumerate(self.classes)}
-        """The row of each class id."""
+        """The row of each class, by its id."""
         self._messages: dict[tuple[bytes, bool], Model] = {}
         self.space = model.space
+        """The id of the feature space that the head is for."""
         self.transform: Transform = model.transform
+        """The transform that features go through before the head: "sqrt-l2" or "none"."""
 
     @cached_property
     def weights(self) -> Floats:
-        """[C, D]"""
+        """The weights [C, D], in float32."""
         matrix = self.packed_weights.matrix
         values = (
             matrix.times_step(self.whole_numbers()) if matrix.bits == WHOLE else matrix.values()
@@ -103,19 +129,19 @@ class Head:
         return values * self.columns * np.float32(self.model.scale)
 
     def whole_numbers(self) -> Integers:
-        """[C, D]: the weights in steps, for a head that has them so. They must not be changed."""
+        """Return the weights [C, D] in steps, for a rounded head. Do not change the result."""
         if self._numbers is None:
             self._numbers = self.packed_weights.matrix.whole_numbers()
         return self._numbers
 
     @cached_property
     def bias(self) -> Floats:
-        """[C]"""
+        """The bias [C], in float32."""
         return self.model.bias.values() * np.float32(self.model.scale)
 
     @cached_property
     def prototypes(self) -> Floats:
-        """[C, D]"""
+        """The prototypes [C, D]: each class's mean feature."""
         prototypes = np.empty((len(self.classes), self.dim), np.float32)
         for row, values in enumerate(self._prototype_rows()):
             prototypes[row] = values
@@ -128,21 +154,27 @@ class Head:
 
     @cached_property
     def views(self) -> Floats:
-        """[C]: the views behind each prototype."""
+        """The number of views [C] behind each prototype."""
         return np.array([entry.views for entry in self.classes], np.float32)
 
     @cached_property
     def columns(self) -> Floats:
-        """[D]: about 1 / each feature's deviation. A gradient travels multiplied by these."""
+        """The scale [D] of each feature's weights: about 1 / its deviation, or 1 if there is none.
+
+        A gradient travels multiplied by these.
+        """
         columns = self.packed_weights.columns
         return np.exp(columns.values()) if columns else np.ones(self.dim, np.float32)
 
     def rescaled(self, factor: float) -> "Head":
-        """The head at another temperature. A device that has this one has its weights."""
+        """Return this head with its logits multiplied by `factor`: at another temperature.
+
+        A device that has this head already has the new one's weights.
+        """
         return Head(replace(self.model, scale=min(self.model.scale * factor, limits.MAGNITUDE)))
 
     def with_classes(self, names: Mapping[int, str]) -> "Head":
-        """With only the classes whose ids are in `names`, and named so."""
+        """Return this head with only the classes whose ids are in `names`, under those names."""
         rows = [row for row, entry in enumerate(self.classes) if entry.id in names]
         classes = tuple(
             class_entry(entry.id, names[entry.id], entry.views, entry.prototype)
@@ -155,25 +187,27 @@ class Head:
 
     @cached_property
     def digests(self) -> bytes:
-        """What a device that holds this head sends as `have`."""
+        """The digests of the weights and the classes, which a device sends as `have`."""
         return self.model.digest + b"".join(entry.digest for entry in self.classes)
 
     @cached_property
     def name(self) -> bytes:
-        """Two heads of one name differ at most in their bias and their scale."""
+        """A short name for the head. Two heads of one name differ at most in bias and scale."""
         return digest(self.digests)
 
     @cached_property
     def centre(self) -> Floats:
-        """[D]: the mean of the prototypes."""
+        """The mean [D] of the prototypes."""
         total = sum(self._prototype_rows(), np.zeros(self.dim))
         centre: Floats = (total / max(len(self.classes), 1)).astype(np.float32)
         return centre
 
     def without(self, have: bytes, held: "Head | None" = None) -> Model:
-        """The message for a device that holds `have`: nothing that it has is sent again.
+        """Return this head as a message that leaves out what a device already has.
 
-        `held` is that head, if the sender still has it. Then the weights may go as a difference.
+        Args:
+            have: The `digests` of the head that the device holds.
+            held: That head, if the sender still has it. Then the weights may go as a difference.
         """
         key = have, held is None
         if (message := self._messages.get(key)) is None:
@@ -204,7 +238,7 @@ def _is_on_grid(head: Head, dim: int, columns: Array | None) -> bool:
 
 
 def _numbers_of(held: Head, classes: Sequence[ClassEntry]) -> Integers:
-    """[C, D]: the held head's weights for these classes, and 0 for any that it lacks."""
+    """Return the held head's weights [C, D] in steps for `classes`, with 0 for any it lacks."""
     padded = np.vstack([held.whole_numbers(), np.zeros(held.dim, np.int16)])
     return padded[[held.rows.get(entry.id, -1) for entry in classes]]
 
@@ -212,7 +246,7 @@ def _numbers_of(held: Head, classes: Sequence[ClassEntry]) -> Integers:
 def _added(
     held: Head | None, change: Array, classes: Sequence[ClassEntry]
 ) -> tuple[Weights, Integers]:
-    """The held head's weights with `change` added: packed, and as whole numbers."""
+    """Return the held head's weights with `change` added: packed, and as whole numbers."""
     if held is None or (change.bits, held.packed_weights.matrix.bits) != (WHOLE, WHOLE):
         raise ProtocolError("A head refers to weights that this device does not have.")
     change.expect(len(classes), held.dim)

@@ -18,13 +18,13 @@ _Row = tuple[npt.NDArray[np.uint8], int]
 """Flags, eight to a byte, and how many there are."""
 LARGEST = 2047
 _OWN_CODE_BYTES = 256
-"""A longer row of flags pays for a Huffman code of its own."""
+"""A row of flags with more bytes than this pays for a Huffman code of its own."""
 _SPARSE = 0.02
 _MOST_BYTES_A_NUMBER = 16
 
 
 def pack(numbers: Integers) -> bytes:
-    """None may be above `LARGEST` in size."""
+    """Pack whole numbers into bytes. No number may be above `LARGEST` in size."""
     flat = numbers.ravel()
     is_nonzero = flat != 0
     # `compress` is several times as fast as indexing, for flags that follow no pattern.
@@ -47,7 +47,7 @@ def pack(numbers: Integers) -> bytes:
 
 
 def unpack(data: bytes, count: int) -> Integers:
-    """Raises ProtocolError unless `data` holds exactly `count` numbers."""
+    """Undo `pack`. Raises ProtocolError unless `data` holds exactly `count` numbers."""
     try:
         most = min(_MOST_BYTES_A_NUMBER * count + 2 * LARGEST, MESSAGE_BYTES)
         inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)
@@ -84,7 +84,7 @@ def _flags(row: _Row) -> _Flags:
 
 
 def _placed(numbers: Integers, flags: _Flags, other: int) -> Integers:
-    """The `numbers` in turn where `flags` are set, and `other` elsewhere."""
+    """Return an array with `numbers` in turn where `flags` are set, and `other` elsewhere."""
     placed = np.empty(len(flags), np.int16)
     placed.fill(other)
     placed[flags.nonzero()] = numbers

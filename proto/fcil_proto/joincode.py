@@ -23,13 +23,13 @@ class Code(msgspec.Struct, array_like=True, frozen=True):
     prefix: ClassVar[str]
     noun: ClassVar[str]
     command: ClassVar[str]
-    """The one that prints it."""
+    """The command that prints such a code."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
 
     def text(self) -> str:
-        """The code as it is pasted."""
+        """Return the code as the line of text that people paste."""
         body = msgspec.msgpack.encode(self)
         checked = body + zlib.crc32(body).to_bytes(4, "big")
         return self.prefix + base64.urlsafe_b64encode(checked).decode().rstrip("=")
@@ -57,11 +57,12 @@ class Code(msgspec.Struct, array_like=True, frozen=True):
 
 
 class JoinCode(Code, frozen=True):
-    """`authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
+    """A code that lets a device into a fleet.
 
-    `hostname` is the name that the certificate must carry, or empty for the host in `url`. The
-    next three fields say how much the fleet asks of a device, which holds it to them. `fleet` is
-    its id, by which a member tells another fleet's code.
+    `authority` is the SHA-256 of the PEM to trust, or empty for the system's authorities.
+    `hostname` is the name that the certificate must carry, or empty for the host in `url`.
+    `method`, `is_masked` and `epsilon` say how much the fleet asks of a device, which holds it to
+    them. `fleet` is its id, by which a member tells another fleet's code.
     """
 
     prefix = "fcil1-"
@@ -82,12 +83,12 @@ class JoinCode(Code, frozen=True):
 
 
 def fingerprint(pem: bytes) -> bytes:
-    """What a join code holds of an authority's certificate."""
+    """Return the hash by which a join code names an authority's certificate."""
     return hashlib.sha256(pem).digest()
 
 
 def is_loopback(host: str) -> bool:
-    """Whether traffic to `host` stays on this machine."""
+    """Return whether traffic to `host` stays on this machine."""
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
@@ -109,12 +110,12 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def address_of(host: str, port: int) -> str:
-    """HOST:PORT, with brackets around an IPv6 host."""
+    """Return HOST:PORT, with brackets around an IPv6 host."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def to_url(address: str, scheme: str = "wss") -> str:
-    """The URL for an address. Clear text is for loopback alone."""
+    """Return the URL for an address. Raises InputError for clear text to anywhere but loopback."""
     host, port = host_and_port(address)
     url = address if "://" in address else f"{scheme}://{address_of(host, port)}"
     if urlsplit(url).scheme == "ws" and not is_loopback(host):

@@ -1,32 +1,37 @@
 """The protocol's limits. Each is set well above real use; docs/protocol.md lists them."""
 
 CHUNK_BYTES = 64 * 1024
-"""The extractor file is fetched in slices of this size."""
+"""The size of the slices in which a device fetches the extractor file."""
 PART_BYTES = 256 * 1024
-"""A longer message travels in parts of this size."""
+"""The size of the parts in which a longer message travels."""
 FRAME_BYTES = PART_BYTES + 64
+"""The longest websocket frame: one part, and room for its wrapping."""
 FRAGMENT_BYTES = 8 * 1024
-"""What asyncio's TLS reads at once, in a process of ours that has thousands of such links."""
+"""The bytes that asyncio's TLS reads at once, in a process of ours that has thousands of links."""
 HELLO_BYTES = 64 * 1024
-"""The most that a device may send before it is admitted."""
+"""The longest message that a device may send before it is admitted."""
 REQUEST_BYTES = 1024 * 1024
-"""The most that a device may send in one message, unless a round asked for more."""
+"""The longest message that an admitted device may send, unless a round asked for more."""
 MESSAGE_BYTES = 512 * 1024 * 1024
+"""The longest message that a device accepts, and the largest extractor file."""
 
 CLASSES = 10_000
+"""The most classes in a fleet. The operator's `max_classes` may allow fewer."""
 FEATURES = 8192
+"""The most values in a feature or a plain vector."""
 COLUMN_NAME_BYTES = REQUEST_BYTES // 4
-"""All the names of a table's columns, which must fit into an entry beside its means."""
+"""The most bytes in a table's column names, which must fit into an entry beside its means."""
 GROUPS = 256
-"""Groups in one ledger entry."""
+"""The most groups, pieces or changes in one ledger entry."""
 GROUP_VIEWS = 100_000
-"""The most views that one group may stand for."""
+"""The most views that one group or one batch may stand for."""
 BATCH_PIECES = 4096
-"""Masked pieces that are summed into one group."""
+"""The most masked pieces that are summed into one batch."""
 LEAST_EPSILON, MOST_EPSILON = 0.05, 50.0
+"""The lowest and the highest ε that a masked fleet may have. A lower ε is stricter."""
 CLAIMS = 16_384
-"""Claims in one contribution."""
+"""The most claims in one message."""
 CHECKED_ENTRIES = 4096
-"""Entries that one `check` asks about."""
+"""The most entries that one `check` asks about."""
 MAGNITUDE = 1e6
-"""No value of an array may be larger. It keeps every sum and square finite in float32."""
+"""The largest size of any value in an array. It keeps every sum and square finite in float32."""

@@ -10,13 +10,19 @@ from fcil_proto.head import Head
 from fcil_proto.messages import Contribute, Groups
 
 _STEP = 0.3
-"""Of a mean's own standard error. Set by the `steps` section of benchmarks/accuracy.py."""
+"""The rounding step, as a share of a mean's own standard error.
+
+Set by the `steps` section of benchmarks/accuracy.py.
+"""
 _MOST_VIEWS = 64
-"""A larger group's mean is sent no more finely."""
+"""The mean of a group with more views than this is sent no more finely."""
 
 
 def about_centre(message: Contribute, head: Head) -> Contribute:
-    """The contribution in fewer bytes or, if `head` does not help, as it is."""
+    """Return the contribution with its means as offsets from the centre of `head`.
+
+    If that saves no bytes, it is returned as it is.
+    """
     if message.space != head.space or message.paired_space or not head.model.spread:
         return message
     step = _STEP * math.sqrt(head.model.spread / float(np.sum(head.columns**-2)))
@@ -42,7 +48,7 @@ def without_basis(message: Contribute, head: Head) -> Contribute:
 
 
 def _units(item: Groups, head: Head) -> Floats:
-    """[G, D]: what gives every value of every mean about the same standard error."""
+    """Return the factors [G, D] that make the standard errors of all the means' values alike."""
     units: Floats = (
         np.sqrt(np.minimum(item.views, _MOST_VIEWS), dtype=np.float32)[:, None] * head.columns
     )
@@ -50,7 +56,7 @@ def _units(item: Groups, head: Head) -> Floats:
 
 
 def _own_error(item: Groups, head: Head) -> float:
-    """The standard error of these means' values, in `_units`, by their own scatter.
+    """Estimate the standard error of these means' values, in `_units`, from their own scatter.
 
     With a larger step, a class that varies little would have every mean rounded the same way.
     """

@@ -43,13 +43,16 @@ class Traffic(msgspec.Struct):
 
 
 class Meter:
-    """The running counts of one side."""
+    """The running counts of the bytes and messages on one side of a link."""
 
     def __init__(self) -> None:
         self._task = 0
         self.total = Bytes()
         self.overhead = Bytes()
-        """What is known to belong to no message. Unlike the kind `link`, it never falls."""
+        """The bytes that are known to belong to no message.
+
+        Unlike the kind `link`, they never fall.
+        """
         self._by_kind: defaultdict[str, Bytes] = defaultdict(Bytes)
         self._by_task: defaultdict[int, Bytes] = defaultdict(Bytes)
         self._messages: Counter[str] = Counter()
@@ -69,7 +72,7 @@ class Meter:
         self._messages[kind] += 1
 
     def traffic(self) -> Traffic:
-        """A copy of the counts, which any thread may take."""
+        """Return a copy of the counts. Any thread may call this."""
         kinds = {kind: count + Bytes() for kind, count in self._by_kind.copy().items()}
         tasks = {task: count + Bytes() for task, count in self._by_task.copy().items()}
         total = self.total + Bytes()
@@ -79,6 +82,6 @@ class Meter:
 
 
 def wire_size(payload: int, *, up: bool, tls: bool) -> int:
-    """Socket bytes for one websocket message (RFC 6455 section 5.2; RFC 8446 section 5.2)."""
+    """Return the socket bytes of one websocket message (RFC 6455 and RFC 8446, sections 5.2)."""
     frame = payload + (2 if payload < 126 else 4 if payload < 65536 else 10) + 4 * up
     return frame + 22 * -(-frame // 16384) * tls

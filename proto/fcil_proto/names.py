@@ -12,7 +12,10 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def clean_name(name: object) -> str:
-    """The name as it is stored and shown: NFC, without outer spaces. 0 and 0.0 are "0"."""
+    """Return a class name as it is stored and shown: NFC, without outer spaces.
+
+    The labels 0 and 0.0 both become "0".
+    """
     if not isinstance(name, str):
         name = _as_text(name)
     cleaned = unicodedata.normalize("NFC", str(name)).strip()
@@ -41,5 +44,5 @@ def _as_text(label: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
-    """Equal for names that differ only in letter case, outer spaces or Unicode form."""
+    """Return a key for a class name that ignores letter case, outer spaces and Unicode form."""
     return unicodedata.normalize("NFC", clean_name(name).casefold())

@@ -7,9 +7,10 @@ from fcil_proto.messages import SHORT_ID_BYTES, Epsilon, Secret, Space
 
 
 class DeviceCode(Code, frozen=True):
-    """`key` is the helper's public key. `secret` is one device's own.
+    """The code that admits one device to a helper.
 
-    The other fields are the terms that the helper had approved when it made the code, if any.
+    `key` is the helper's public key, and `secret` is the device's own. The other fields are the
+    terms that the helper had approved when it made the code, if any.
     """
 
     prefix = "fcilh1-"
@@ -24,7 +25,10 @@ class DeviceCode(Code, frozen=True):
 
 
 class PairingCode(Code, frozen=True):
-    """How an aggregator reaches the helper. `authority` is the certificate to trust, as DER."""
+    """The code by which an aggregator reaches the helper.
+
+    `authority` is the certificate to trust, as DER.
+    """
 
     prefix = "fcilp1-"
     noun = "pairing code"
@@ -37,5 +41,5 @@ class PairingCode(Code, frozen=True):
 
 
 def owner_of(secret: bytes) -> bytes:
-    """What both servers know a device's helper code by."""
+    """Return the id by which both servers know a device's helper code, given its secret."""
     return hashlib.sha256(secret).digest()[:SHORT_ID_BYTES]

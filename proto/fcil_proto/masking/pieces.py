@@ -19,8 +19,11 @@ WordBytes: TypeAlias = Literal[4, 8]
 DELTA = 1e-5
 """The δ of every (ε, δ) in fcil."""
 UNITS: dict[WordBytes, int] = {4: 2**14, 8: 2**26}
-"""What stands for 1. The sum of `limits.GROUP_VIEWS` views fits a word, whether their values are
-up to 1, in 4 bytes, or up to `limits.MAGNITUDE`, in 8."""
+"""The whole number that stands for 1, by the bytes in a word.
+
+The sum of `limits.GROUP_VIEWS` views fits a word, whether their values are up to 1, in 4 bytes, or
+up to `limits.MAGNITUDE`, in 8.
+"""
 BOUNDS: dict[WordBytes, float] = {4: 1.0, 8: limits.MAGNITUDE}
 
 
@@ -43,7 +46,7 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def length(self) -> int:
-        """In bytes."""
+        """The length of a piece's words, in bytes."""
         return self.words * self.word_bytes
 
     def read(self, data: bytes) -> Words:
@@ -55,7 +58,7 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Kind(NamedTuple):
-    """Only pieces of one kind can be in a batch."""
+    """A piece's class and layout. Only pieces of one kind can be in a batch."""
 
     key: str
     layout: Layout
@@ -69,7 +72,7 @@ class Label(msgspec.Struct, array_like=True, frozen=True):
     views: GroupViews
     floor: GroupViews
     owner: ShortId
-    """Stands for the device's helper code."""
+    """The id of the device's helper code, from `owner_of`."""
 
     def __post_init__(self) -> None:
         clean_name(self.name)
@@ -90,12 +93,15 @@ def read_label(data: bytes) -> Label:
 
 
 def word_bytes_for(transform: Transform, masking: Masking) -> WordBytes:
-    """Transformed or whitened features have unit length, and so need less room."""
+    """Return the bytes in a word.
+
+    Transformed or whitened features have unit length, and so need less room.
+    """
     return 4 if transform == "sqrt-l2" or masking.epsilon is not None else 8
 
 
 def to_words(views: Floats, word_bytes: WordBytes) -> Words:
-    """[N, D] -> the same shape. Each is rounded towards 0, so no view becomes longer."""
+    """Convert `views` [N, D] to fixed point, rounding towards 0 so that no view becomes longer."""
     bound = BOUNDS[word_bytes]
     scaled = views.astype(np.float64).clip(-bound, bound) * UNITS[word_bytes]
     words: Words = scaled.astype(f"<i{word_bytes}")

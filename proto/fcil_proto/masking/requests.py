@@ -12,7 +12,10 @@ from fcil_proto.sockets import link
 REQUEST_PIECES = limits.BATCH_PIECES
 REQUEST_BATCHES = 128
 COPY_BYTES = 8 * 1024 * 1024
-"""No batch's copy is longer. A message takes no more copies once it has this much of them."""
+"""The most bytes in a batch's copy.
+
+A message takes no more copies once it has this much of them.
+"""
 WEBSOCKET_OPTIONS: dict[str, Any] = link.WEBSOCKET_OPTIONS | {
     "subprotocols": ["fcil-helper.1"],
     "max_size": 32 * 1024 * 1024,
@@ -20,7 +23,7 @@ WEBSOCKET_OPTIONS: dict[str, Any] = link.WEBSOCKET_OPTIONS | {
 
 
 def bearer(secret: bytes) -> str:
-    """The `Authorization` header of an aggregator."""
+    """Return the `Authorization` header with which an aggregator proves itself to the helper."""
     return f"Bearer {secret.hex()}"
 
 
@@ -29,7 +32,7 @@ class _Record(msgspec.Struct, frozen=True, tag=str.lower):
 
 
 class AskRules(_Record, frozen=True):
-    """It states the fleet's terms: its ε, its id, and the spaces of its extractors."""
+    """A request for `Rules`, which states the fleet's ε, its id, and its extractors' spaces."""
 
     epsilon: Epsilon | None
     fleet: Annotated[bytes, Meta(max_length=SHORT_ID_BYTES)] = b""
@@ -37,13 +40,14 @@ class AskRules(_Record, frozen=True):
 
 
 class Unapproved(_Record, frozen=True):
-    """The helper serves other terms, until its operator approves these."""
+    """The answer that the helper serves other terms, until its operator approves the fleet's."""
 
 
 class Rules(_Record, frozen=True):
-    """The least views and devices in a batch. `noise` is its deviation, in lengths of a view.
+    """The helper's rules for a batch: its fewest views and devices, and its noise.
 
-    `last_copy` is the number of the newest `BatchCopy` that the helper has.
+    `noise` is the noise's deviation, in lengths of a view. `last_copy` is the number of the newest
+    `BatchCopy` that the helper has.
     """
 
     views: GroupViews
@@ -53,12 +57,17 @@ class Rules(_Record, frozen=True):
 
 
 class Inspect(_Record, frozen=True):
-    """Asks which of these pieces can be in no new batch. It is answered by `Verdicts` of one."""
+    """A request to name the pieces that can be in no new batch.
+
+    The answer is `Verdicts`, with one verdict.
+    """
 
     seals: Annotated[tuple[Seal, ...], Meta(max_length=REQUEST_PIECES)]
 
 
 class Unmask(_Record, frozen=True):
+    """A request for the masks of some batches, each given as its pieces' seals."""
+
     batches: Annotated[tuple[tuple[Seal, ...], ...], Meta(max_length=REQUEST_BATCHES)]
 
     def __post_init__(self) -> None:
@@ -67,14 +76,17 @@ class Unmask(_Record, frozen=True):
 
 
 class Masks(_Record, frozen=True):
-    """Taking `words` off the sum of a batch's masked pieces leaves their sum, and any noise."""
+    """A batch's masks.
+
+    Taking `words` off the sum of its masked pieces leaves their sum, and any noise.
+    """
 
     batch: Secret
     words: bytes
 
 
 class Taken(msgspec.Struct, array_like=True, frozen=True):
-    """The piece at `position` is one of the `pieces` of another batch."""
+    """A note that the piece at `position` is one of the `pieces` of another batch."""
 
     position: Count
     batch: Secret
@@ -82,7 +94,10 @@ class Taken(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Declined(_Record, frozen=True):
-    """No piece was used up. Those at the positions `invalid` can be in no batch as they are."""
+    """A refusal, which used up no piece.
+
+    The pieces at the positions `invalid` can be in no batch as they are.
+    """
 
     reason: str
     invalid: tuple[Count, ...] = ()
@@ -93,7 +108,7 @@ Verdict: TypeAlias = Masks | Declined
 
 
 class Verdicts(_Record, frozen=True):
-    """One for each batch, in order."""
+    """The helper's verdict on each batch, in order."""
 
     batches: tuple[Verdict, ...]
 
@@ -106,13 +121,13 @@ class BatchCopy(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Keep(_Record, frozen=True):
-    """Each copy replaces the last of its batch, and gets the next number."""
+    """A request to keep copies. Each replaces the last of its batch, and gets the next number."""
 
     copies: Annotated[tuple[BatchCopy, ...], Meta(max_length=REQUEST_BATCHES)]
 
 
 class Recall(_Record, frozen=True):
-    """Asks for the next few copies whose numbers are above `after`."""
+    """A request for the next few copies whose numbers are above `after`."""
 
     after: Tag
 

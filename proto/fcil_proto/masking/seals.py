@@ -17,26 +17,32 @@ _SEED_BYTES = 32
 
 
 class Opened(NamedTuple):
-    """`secret` is that of the device's helper code."""
+    """The content of a seal: a mask's `seed`, and the `secret` of the device's helper code."""
 
     seed: bytes
     secret: bytes
 
 
 def mask_of(seed: bytes, layout: Layout) -> Words:
-    """The key stream of AES-256 in counter mode. A seed is the key of one piece only."""
+    """Return a piece's mask: the key stream of AES-256 in counter mode.
+
+    A seed is the key of one piece only.
+    """
     stream = Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
     return layout.read(stream.update(bytes(layout.length)))
 
 
 def seal(label: bytes, content: Opened, helper_key: bytes) -> Seal:
-    """HPKE's base mode (RFC 9180), with the label in its `info`."""
+    """Seal `content` to the helper by HPKE's base mode (RFC 9180), with the label in its `info`."""
     key = X25519PublicKey.from_public_bytes(helper_key)
     return Seal(label, _SUITE.encrypt(content.seed + content.secret, key, _info(label)))
 
 
 def open_seal(sealed: Seal, key: X25519PrivateKey) -> Opened | None:
-    """None if it was sealed to another key, or if a bit of it or of its label has changed."""
+    """Open a seal.
+
+    Return None if it was sealed to another key, or if a bit of it or of its label has changed.
+    """
     try:
         content = _SUITE.decrypt(sealed.box, key, _info(sealed.label))
     except InvalidTag:

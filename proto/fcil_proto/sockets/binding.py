@@ -7,7 +7,10 @@ from fcil_proto.joincode import host_and_port
 
 
 def bind(address: str, option: str) -> socket.socket:
-    """`[::]` takes IPv4 too. `option` is the one that an error tells the user to change."""
+    """Return a socket that listens on `address`. `[::]` takes IPv4 too.
+
+    `option` is the command's option that an error tells the user to change.
+    """
     host, port = host_and_port(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

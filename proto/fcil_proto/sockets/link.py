@@ -37,7 +37,10 @@ PROGRESS_BYTES = 64
 
 
 def shrink_tls_buffers() -> None:
-    """For a process of our own with thousands of links: asyncio gives each 256 KiB to read into."""
+    """Shrink asyncio's TLS read buffer, which is 256 KiB for each link.
+
+    This is for a process of our own that has thousands of links.
+    """
     asyncio.sslproto.SSLProtocol.max_size = limits.FRAGMENT_BYTES
 
 
@@ -121,9 +124,10 @@ class Link:
             return message
 
     def beat(self, interval: float) -> None:
-        """Call this often. It drops a link that has gone silent, and keeps ours from doing so.
+        """Drop the link if the other side has gone silent, and send a heartbeat if one is due.
 
-        Any byte is a sign of life, so a slow transfer never looks like a dead link.
+        Call this often. Any byte is a sign of life, so a slow transfer never looks like a dead
+        link.
         """
         self.socket.count_overhead(most=4 * PROGRESS_BYTES)
         clock, down = time.monotonic(), self.socket.bytes.down

@@ -10,7 +10,7 @@ from fcil_proto.meter import Bytes, Meter
 
 
 class MeteredSocket(socket.socket):
-    """A socket that counts. asyncio's selector loop moves every byte through these methods."""
+    """A socket that counts bytes. asyncio's selector loop moves them all through its methods."""
 
     # A process may have thousands, and a socket's dictionary is larger than the socket.
     __slots__ = ("_explained", "bytes", "last_received", "last_sent", "meter", "on_device")
@@ -26,7 +26,7 @@ class MeteredSocket(socket.socket):
         self.last_sent = self.last_received = time.monotonic()
 
     def count_message(self, up: bool, kind: str, count: int) -> None:
-        """A whole message has passed, so what else has gone its way was overhead."""
+        """Count a whole message, and count as overhead whatever else has gone in its direction."""
         self.meter.count_message(up, kind, count)
         self._explained.add(up, count)
         self._explain_rest(up, math.inf)

@@ -13,7 +13,7 @@ from fcil_proto.stored.records import StoredArray, StoredClass, StoredHead
 
 
 class Array(msgspec.Struct, array_like=True):
-    """At 4 bits, codes are two to a byte, low half first, and deflated."""
+    """An array of format 1. At 4 bits, codes are two to a byte, low half first, and deflated."""
 
     shape: tuple[int, ...]
     bits: Bits
@@ -36,7 +36,7 @@ class Groups(msgspec.Struct):
     paired: Array | None = None
 
     def ids(self) -> tuple[bytes, ...]:
-        """Format 1 had no ids, so each side derives them from what both have stored."""
+        """Derive the groups' ids from what both sides have stored, since format 1 had none."""
         content = hashlib.sha256(self.name.encode() + b"\0" + self.means.data + self.means.ranges)
         return tuple(
             hashlib.sha256(content.digest() + index.to_bytes(4, "little")).digest()[:SHORT_ID_BYTES]
@@ -75,12 +75,12 @@ class _Model(msgspec.Struct):
 
 
 def migrated_tag(tag: int) -> int:
-    """Tags had 63 bits, and now have 53."""
+    """Return a tag of format 1, which had 63 bits, cut to the 53 that tags now have."""
     return tag % 2**53
 
 
 def migrated_head(data: bytes) -> bytes:
-    """A head of format 1 as `load_head` reads it."""
+    """Convert a stored head of format 1 to the bytes that `load_head` reads."""
     model = msgspec.msgpack.decode(data, type=_Model)
     stored = StoredHead(
         migrated_tag(model.notice.tag),

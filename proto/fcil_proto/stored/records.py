@@ -12,9 +12,12 @@ from fcil_proto.messages import ClassEntry, Model, Transform, Weights
 
 
 class StoredArray(msgspec.Struct, array_like=True, frozen=True):
-    """At 32 bits `data` is little-endian float32. Otherwise it has a byte for each value, and
-    `ranges` has a float32 pair (low, step) for each row, where value = low + step * byte.
-    Whole numbers are as `integers.pack` gives them, with their float32 step in `ranges`."""
+    """An array as it is stored.
+
+    At 32 bits `data` is little-endian float32. Otherwise it has a byte for each value, and `ranges`
+    has a float32 pair (low, step) for each row, where value = low + step * byte. Whole numbers are
+    as `integers.pack` gives them, with their float32 step in `ranges`.
+    """
 
     shape: tuple[int, ...]
     bits: Bits | Literal[1]
@@ -91,7 +94,7 @@ def store_head(head: Head) -> bytes:
 
 
 def load_head(data: bytes) -> Head:
-    """Raises StateError if `data` is damaged."""
+    """Read a head that `store_head` wrote. Raises StateError if `data` is damaged."""
     try:
         stored = msgspec.msgpack.decode(data, type=StoredHead)
         weights = Weights(
