@@ -13,7 +13,7 @@ def last_number(db: sa.Connection) -> int:
 
 
 def keep(db: sa.Connection, given: Sequence[BatchCopy]) -> Copies:
-    """A copy of a batch that the helper never answered is ignored."""
+    """Store copies of batches, ignoring any of a batch that the helper never answered."""
     contents = {copy.batch: copy.content for copy in given}
     answered = db.scalars(sa.select(batches.c.name).where(batches.c.name.in_(contents))).all()
     db.execute(sa.delete(copies).where(copies.c.batch.in_(answered)))

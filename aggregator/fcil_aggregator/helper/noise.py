@@ -11,11 +11,11 @@ from fcil_proto.masking.pieces import DELTA, UNITS, Layout, Words
 SENSITIVITY = UNITS[4]
 """A whitened view in fixed point is no longer than this, so it moves a sum no further."""
 _DEVIATIONS = 0.1 * SENSITIVITY, 100.0 * SENSITIVITY
-"""Those for `limits.MOST_EPSILON` and `limits.LEAST_EPSILON` lie between these."""
+"""The bounds of the search for a deviation, which cover every ε that `limits` allows."""
 
 
 def _opendp() -> Any:
-    """Only a fleet with an ε needs it."""
+    """Import and return OpenDP, which only a fleet with an ε needs."""
     try:
         import opendp.combinators
         import opendp.domains
@@ -29,7 +29,7 @@ def _opendp() -> Any:
 
 
 def mechanism(deviation: float) -> Any:
-    """The discrete Gaussian on whole numbers. Its `map` takes a sensitivity to (ε, δ)."""
+    """Return the discrete Gaussian on whole numbers. Its `map` takes a sensitivity to (ε, δ)."""
     dp = _opendp()
     sums = dp.domains.vector_domain(dp.domains.atom_domain(T="i64"))
     gaussian = dp.measurements.make_gaussian(sums, dp.metrics.l2_distance(T="i64"), deviation)
@@ -38,13 +38,13 @@ def mechanism(deviation: float) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def deviation_for(epsilon: float) -> float:
-    """The least at which OpenDP shows one sum to be (ε, δ)-private, in fixed point."""
+    """Return the least deviation, in fixed point, at which OpenDP shows one sum (ε, δ)-private."""
     search = _opendp().mod.binary_search_param
     return float(search(mechanism, SENSITIVITY, (epsilon, DELTA), bounds=_DEVIATIONS, T=float))
 
 
 def draw(layout: Layout) -> Words:
-    """For one batch. Noise on whole numbers does not depend on the sum that it is added to."""
+    """Draw one batch's noise. Noise on whole numbers does not depend on the sum it is added to."""
     assert layout.epsilon is not None
     noise = mechanism(deviation_for(layout.epsilon))([0] * layout.words)
     return np.array(noise, layout.zeros().dtype)

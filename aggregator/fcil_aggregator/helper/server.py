@@ -34,7 +34,7 @@ _decoder: msgspec.msgpack.Decoder[HelperRequest] = msgspec.msgpack.Decoder(Helpe
 async def helping(
     state: Path, listen: str, rules: BatchRules, *, approves_all: bool = False
 ) -> AsyncIterator[str]:
-    """Serve the helper in `state` for the length of the block. Gives its HOST:PORT."""
+    """Serve the helper in `state` for the length of the block, and give its HOST:PORT."""
     with (
         bind(listen, "--listen") as listener,
         contextlib.closing(HelperStore(state, create=True)) as store,
@@ -83,7 +83,7 @@ def _answer(unmasker: Unmasker, request: bytes) -> bytes:
 
 
 def run(state: Path, listen: str, rules: BatchRules) -> None:
-    """As a process, until it is told to stop."""
+    """Run the helper as this process, until it is told to stop."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     asyncio.run(_run(state, listen, rules))

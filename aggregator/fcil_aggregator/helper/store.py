@@ -50,7 +50,10 @@ def hashed(secret: bytes) -> bytes:
 
 
 class HelperStore:
-    """With `create`, an empty folder gets new keys. Methods raise StateError if the disk fails."""
+    """The helper's database. With `create`, an empty folder gets new keys.
+
+    Its methods raise StateError if the disk fails.
+    """
 
     def __init__(self, state: Path, *, create: bool = False) -> None:
         file = state / FILE_NAME
@@ -75,11 +78,11 @@ class HelperStore:
         self.key = X25519PrivateKey.from_private_bytes(row.key)
         self.authority: bytes = row.authority
         self.secret: bytes = row.secret
-        """What the aggregator proves itself with."""
+        """The secret with which the aggregator proves itself."""
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
-        """It is the only writer, and is on disk when it ends."""
+        """Open a transaction that is the only writer, and is on disk when it ends."""
         try:
             with self._engine.begin() as db:
                 db.exec_driver_sql("BEGIN IMMEDIATE")
@@ -100,7 +103,10 @@ class HelperStore:
             db.execute(sa.update(_helper).values(url=url))
 
     def pair(self, address: str | None = None) -> str:
-        """The code for the aggregator. By default it has the address that was last served."""
+        """Return the pairing code for the aggregator.
+
+        By default it has the address that was last served.
+        """
         with self.transaction() as db:
             url = to_url(address) if address else db.execute(sa.select(_helper.c.url)).scalar_one()
         if not url:
@@ -109,7 +115,7 @@ class HelperStore:
         return PairingCode(url, certificate, self._public_key(), self.secret).text()
 
     def invite(self, name: str = "", count: int = 1) -> list[str]:
-        """A code for each of `count` devices."""
+        """Admit `count` new devices, and return a helper code for each."""
         made = [secrets.token_bytes(32) for _ in range(count)]
         about = {"name": name, "invited": time.time(), "revoked": False}
         with self.transaction() as db:
@@ -119,7 +125,7 @@ class HelperStore:
         return [DeviceCode(key, secret, *served).text() for secret in made]
 
     def terms(self) -> tuple[Terms | None, Terms | None]:
-        """Those that the helper serves, and any that wait for approval."""
+        """Return the terms that the helper serves, and any that wait for approval."""
         with self.transaction() as db:
             return terms.read(db, is_approved=True), terms.read(db, is_approved=False)
 
@@ -131,14 +137,20 @@ class HelperStore:
         return self.key.public_key().public_bytes_raw()
 
     def devices(self) -> list[AdmittedDevice]:
-        """Oldest first. An id is the `owner` in the labels of the device's pieces."""
+        """List the invited devices, oldest first.
+
+        An id is the `owner` in the labels of the device's pieces.
+        """
         length = len(owner_of(b""))
         with self.transaction() as db:
             rows = db.execute(sa.select(_devices).order_by(_devices.c.invited, _devices.c.hash))
             return [AdmittedDevice(row.hash[:length].hex(), *row[1:]) for row in rows]
 
     def revoke(self, device: str) -> AdmittedDevice:
-        """`device` is a name, or the start of an id."""
+        """Revoke a device's code, and return the device.
+
+        `device` is a name, or the start of an id.
+        """
         known = [item for item in self.devices() if device]
         found = [item for item in known if item.name == device]
         found = found or [item for item in known if item.id.startswith(device)]
@@ -175,12 +187,12 @@ def _create(db: sa.Connection) -> None:
 
 
 def admitted(db: sa.Connection, hashes: Collection[bytes]) -> set[bytes]:
-    """Of the hashes of some devices' secrets."""
+    """Return those of `hashes`, of devices' secrets, whose devices are admitted and not revoked."""
     return set(db.scalars(_ADMITTED, {"hashes": list(hashes)}))
 
 
 def batches_with(db: sa.Connection, hashes: Collection[bytes]) -> dict[bytes, Answered]:
-    """By the stored hash of a piece: the batch that it was in, if any."""
+    """Return the batch that each of these pieces was in, if any, by the piece's stored hash."""
     used = db.execute(_USED, {"hashes": list(hashes)}).all()
     found = db.execute(_NAMED, {"hashes": list({name for _, name in used})})
     batches = {row.name: Answered(*row) for row in found}

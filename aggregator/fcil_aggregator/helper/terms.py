@@ -18,18 +18,21 @@ class Terms(NamedTuple):
 
     @property
     def id(self) -> str:
-        """What an operator approves them by, so that they cannot change meanwhile."""
+        """The id by which an operator approves the terms, so that they cannot change meanwhile."""
         return hashlib.sha256(repr(tuple(self)).encode()).hexdigest()[:20]
 
     def with_those_of(self, other: "Terms") -> "Terms":
-        """A fleet keeps its earlier extractors, since pieces of those may still wait."""
+        """Return these terms as updated by `other`.
+
+        A fleet keeps its earlier extractors, since pieces of those may still wait.
+        """
         is_same_fleet = self.fleet in (b"", other.fleet) or not other.fleet
         spaces = {*other.spaces, *(self.spaces if is_same_fleet else ())}
         return Terms(other.fleet or self.fleet, other.epsilon, tuple(sorted(spaces)))
 
 
 def read(db: sa.Connection, *, is_approved: bool) -> Terms | None:
-    """Those that the helper serves, or those that wait for its operator."""
+    """Return the terms that the helper serves, or those that wait for its operator, if any."""
     row = db.execute(sa.select(terms).where(terms.c.is_approved == is_approved)).first()
     return Terms(row.fleet, row.epsilon, tuple(row.spaces)) if row else None
 
@@ -41,7 +44,10 @@ def _write(db: sa.Connection, new: Terms, *, is_approved: bool) -> None:
 
 
 def admit(db: sa.Connection, asked: Terms) -> bool:
-    """Whether the helper serves these. It adopts what it did not know, and notes any change."""
+    """Return whether the helper serves the `asked` terms.
+
+    It adopts what it did not know, and notes any change for its operator to approve.
+    """
     known = read(db, is_approved=True) or asked
     new = known.with_those_of(asked)
     is_approved = (
@@ -54,7 +60,10 @@ def admit(db: sa.Connection, asked: Terms) -> bool:
 
 
 def approve(db: sa.Connection, terms_id: str) -> Terms:
-    """Raises InputError unless these are the terms that wait."""
+    """Approve the terms that wait, and return them.
+
+    Raises InputError unless their id is `terms_id`.
+    """
     asked = read(db, is_approved=False)
     if asked is None or asked.id != terms_id:
         raise InputError(

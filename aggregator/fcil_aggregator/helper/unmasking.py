@@ -39,7 +39,7 @@ from fcil_proto.masking.seals import mask_of, open_seal
 from fcil_proto.messages import Seal
 
 _NONCE = bytes(12)
-"""A key encrypts the noise of one batch, and nothing else."""
+"""The nonce, which can be fixed: a key encrypts the noise of one batch, and nothing else."""
 
 
 class BatchRules(NamedTuple):
@@ -53,14 +53,20 @@ class _Piece(NamedTuple):
     label: Label
     seed: bytes
     hash: bytes
-    """Of the seed. A piece that is sealed again, under any label, has the same."""
+    """The hash of the seed. A piece that is sealed again, under any label, has the same."""
     stored_hash: bytes
-    """Of `hash`, which is never stored, since the key of a batch's noise follows from it."""
+    """The hash of `hash`.
+
+    That is never stored, since the key of a batch's noise follows from it.
+    """
     device: bytes
 
 
 class Unmasker:
-    """With `approves_all`, any new terms are approved at once, as in tests and simulations."""
+    """The part of the helper that answers the aggregator's requests.
+
+    With `approves_all`, any new terms are approved at once, as in tests and simulations.
+    """
 
     def __init__(
         self, state: HelperStore, rules: BatchRules, *, approves_all: bool = False
@@ -68,7 +74,10 @@ class Unmasker:
         self._store, self._rules, self._approves_all = state, rules, approves_all
 
     def answer(self, request: HelperRequest) -> HelperAnswer:
-        """What it answers is on disk first. Raises StateError, having changed nothing, if not."""
+        """Answer a request, once what the answer commits the helper to is on disk.
+
+        Raises StateError, having changed nothing, if that cannot be written.
+        """
         match request:
             case AskRules():
                 return self._rules_for(request)
@@ -118,7 +127,10 @@ class Unmasker:
         used: MutableMapping[bytes, Answered],
         serves: Callable[[Terms], bool],
     ) -> Verdict:
-        """`used` has each piece's batch, and gains those of this one if it is answered."""
+        """Return the masks of one batch, or why it is declined.
+
+        `used` has each piece's batch, and gains this batch's pieces if it is answered.
+        """
         pieces = [piece for piece in opened if piece]
         is_one_kind = len({piece.label.kind for piece in pieces}) == 1
         if is_one_kind and len(pieces) == len(opened):
@@ -171,7 +183,7 @@ class Unmasker:
 def _look_up(
     db: sa.Connection, opened: Iterable[_Piece | None]
 ) -> tuple[set[bytes], dict[bytes, Answered]]:
-    """Which of these pieces' devices are admitted, and the batches that any of them were in."""
+    """Return which of these pieces' devices are admitted, and the batches the pieces were in."""
     pieces = [piece for piece in opened if piece]
     admitted = store.admitted(db, {piece.device for piece in pieces})
     return admitted, store.batches_with(db, {piece.stored_hash for piece in pieces})
@@ -199,12 +211,15 @@ def _inspected(
 
 
 def _noise_cipher(pieces: list[_Piece]) -> AESGCM:
-    """Its key takes every seed of the batch, so the helper's folder alone does not give it."""
+    """Return the cipher of a batch's noise.
+
+    Its key takes every seed of the batch, so the helper's folder alone does not give it.
+    """
     return AESGCM(hashed(b"fcil noise" + b"".join(sorted(piece.hash for piece in pieces))))
 
 
 def _name_of(pieces: list[_Piece]) -> bytes:
-    """The same for the same pieces, in any order."""
+    """Return a batch's name, which is the same for the same pieces in any order."""
     content = pieces[0].label.layout, sorted(piece.hash for piece in pieces)
     return hashlib.sha256(msgspec.msgpack.encode(content)).digest()
 

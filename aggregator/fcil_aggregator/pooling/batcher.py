@@ -57,6 +57,8 @@ class _Planned(NamedTuple):
 
 
 class Batcher:
+    """The coordinator's part that has the helper unmask batches, and enters them in the ledger."""
+
     def __init__(
         self,
         process: str,
@@ -74,7 +76,7 @@ class Batcher:
         self._retry_at, self._pause = 0.0, _RETRY_SECONDS[0]
 
     def take_retry(self) -> bool:
-        """Whether it is time to call `retry`."""
+        """Return whether it is time to call `retry`, and if so, clear the timer."""
         is_due = time.monotonic() >= self._retry_at and not self._pooling.locked()
         if is_due:
             self._retry_at = math.inf
@@ -86,7 +88,10 @@ class Batcher:
         await self.pool(self._live.current.row.task, is_late=True)
 
     async def pool(self, before: int, *, is_late: bool = False) -> None:
-        """Unmask what can be of the tasks before `before`. It ends, even if the helper is down."""
+        """Unmask what can be batched of the tasks before `before`.
+
+        This ends even if the helper is down.
+        """
         async with self._pooling:
             # Rows of the ledger are in the order of their tasks.
             self._before = max(self._before, before)
@@ -173,7 +178,10 @@ class Batcher:
         self._planned_under = rules
 
     def _plan(self, db: sa.Connection, rules: Rules) -> list[_Planned]:
-        """Under the same rules, only a kind that has a fresh piece can have a new batch."""
+        """Choose the batches to ask for.
+
+        Under the same rules as last time, only a kind that has a fresh piece can have a new batch.
+        """
         chosen: list[list[Piece]] = []
         is_large = rules.noise > 0
         for kind, is_lost in waiting.kinds(db, only_fresh=rules == self._planned_under):
@@ -191,7 +199,7 @@ class Batcher:
     async def _unmask(
         self, helper: HelperLink, some: list[_Planned], rules: Rules, is_late: bool
     ) -> bool:
-        """Returns False if some of the pieces should be batched again."""
+        """Unmask some batches and record them. Return False if some pieces need batching again."""
         sums = await self._store.read(pieces.masked_sums, some)
         asked = [(item, total) for item, total in zip(some, sums, strict=True) if total is not None]
         verdicts = await helper.unmask([[p.seal for p in item.members] for item, _ in asked])
@@ -207,7 +215,7 @@ class Batcher:
         return len(asked) == len(some) and not any(map(_names_a_piece, verdicts))
 
     def _means(self, item: _Planned, total: Words, masks: Masks, rules: Rules) -> list[Floats]:
-        """One for each space, or none if no features could have such a mean."""
+        """Return a batch's mean in each space, or none if no features could have such a mean."""
         layout, views = item.layout, sum(piece.views for piece in item.members)
         if len(masks.words) != layout.length:
             raise HelperError("The helper's masks do not fit their batch.")
@@ -267,7 +275,7 @@ def _names_a_piece(verdict: Verdict) -> bool:
 
 
 def _requests(planned: Sequence[_Planned]) -> Iterator[list[_Planned]]:
-    """As many batches at a time as one request may hold."""
+    """Yield the planned batches, as many at a time as one request may hold."""
     some: list[_Planned] = []
     count = 0
     for item in planned:

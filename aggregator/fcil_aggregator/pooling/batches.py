@@ -29,7 +29,7 @@ _UNMASK = (
 
 
 class Unmasked(NamedTuple):
-    """`means` has one for each space of the layout, or none if they are impossible."""
+    """An unmasked batch. `means` has one for each space of the layout, or none if impossible."""
 
     name: bytes
     members: Sequence[Piece]
@@ -38,7 +38,7 @@ class Unmasked(NamedTuple):
 
 
 def device_of(batch: bytes) -> str:
-    """What stands for a batch wherever a group's device is named."""
+    """Return the name that stands for a batch wherever a group's device is named."""
     return f"{BATCHES}-{batch[:5].hex()}"
 
 
@@ -73,7 +73,7 @@ def _group(batch: Unmasked, task: int) -> Group:
 
 
 def group_of(name: bytes, task: int, views: int, images: int, means: dict[str, bytes]) -> Group:
-    """A batch as a group, with no class yet. Its own space is the first of `means`."""
+    """Return a batch as a group, with no class yet. Its own space is the first of `means`."""
     space = next(iter(means))
     return Group(
         family=BATCHES,
@@ -105,7 +105,10 @@ def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[Group]:
 
 
 def follow_pieces(db: sa.Connection, names: Collection[bytes], room: Room | None = None) -> None:
-    """After a change to some of these batches' pieces. Without `room`, no class is founded."""
+    """Update these batches' groups after a change to their pieces.
+
+    Without `room`, no class is founded.
+    """
     note_changed(db, names)
     _follow(db, names, room)
 
@@ -117,7 +120,7 @@ def _follow(db: sa.Connection, names: Iterable[bytes], room: Room | None) -> Non
 
 
 def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[tuple[Group, bool]]:
-    """Each group as its pieces now make it, and whether it still has them all.
+    """Return each group as its pieces now make it, and whether it still has them all.
 
     A batch is of a class while all of its pieces are, and is dropped while any of them is.
     """

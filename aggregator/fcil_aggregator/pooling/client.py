@@ -50,6 +50,8 @@ class HelperError(FcilError):
 
 
 class HelperLink:
+    """An open connection to the helper, with a method for each request."""
+
     def __init__(self, connection: ClientConnection) -> None:
         self._connection = connection
 
@@ -68,7 +70,7 @@ class HelperLink:
         return await self._verdicts(Unmask(tuple(map(tuple, batches))), batches)
 
     async def keep(self, copies: Sequence[BatchCopy]) -> int:
-        """Returns the number of the helper's newest copy."""
+        """Have the helper keep `copies`, and return the number of its newest copy."""
         return (await self._ask(Keep(tuple(copies)), Copies)).last
 
     async def recall(self, after: int) -> Copies:
@@ -111,7 +113,10 @@ class HelperLink:
 
 @contextlib.asynccontextmanager
 async def linked(code: PairingCode) -> AsyncIterator[HelperLink]:
-    """A failure of the link, here or in the block, is raised as HelperError."""
+    """Connect to the helper for the length of the block.
+
+    A failure of the link, here or in the block, is raised as HelperError.
+    """
     try:
         async with connect(
             code.url,

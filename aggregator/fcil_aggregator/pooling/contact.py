@@ -11,15 +11,15 @@ from fcil_learning.masking.batching import BATCH_DEVICES, BATCH_VIEWS
 
 class HelperState(enum.StrEnum):
     UNKNOWN = "unknown"
-    """It has not been asked yet."""
+    """The helper has not been asked yet."""
     OK = "ok"
     UNREACHABLE = "unreachable"
     UNPAIRED = "unpaired"
-    """It does not accept the aggregator's pairing code."""
+    """The helper does not accept the aggregator's pairing code."""
     UNAPPROVED = "unapproved"
-    """Its operator has yet to approve the fleet's terms."""
+    """The helper's operator has yet to approve the fleet's terms."""
     FAILING = "failing"
-    """It answers, but not as it should."""
+    """The helper answers, but not as it should."""
 
 
 class Contact(NamedTuple):
@@ -27,8 +27,9 @@ class Contact(NamedTuple):
     detail: str = ""
     """What went wrong, as the log has it."""
     views: int = BATCH_VIEWS
+    """The fewest views that a batch needs."""
     devices: int = BATCH_DEVICES
-    """These two are the least that a batch needs."""
+    """The fewest devices that a batch needs."""
     last_copy: int = 0
     """The store has taken in the helper's copies of batches up to this number."""
 

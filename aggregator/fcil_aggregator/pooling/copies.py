@@ -27,7 +27,10 @@ _UNMASKED = *IN_LEDGER, State.IMPOSSIBLE
 
 
 class _Member(msgspec.Struct, array_like=True, frozen=True):
-    """These are stored, so a new field needs a default. `name` is None once it is withdrawn."""
+    """A piece in a batch's copy. `name` is None once the piece is withdrawn.
+
+    Members are stored, so a new field needs a default.
+    """
 
     family: str
     id: bytes
@@ -41,7 +44,10 @@ class _Member(msgspec.Struct, array_like=True, frozen=True):
 
 
 class _Content(msgspec.Struct, frozen=True):
-    """`means` are by space, with the batch's own first. It has none if it is lost for good."""
+    """The content of a batch's copy.
+
+    `means` are by space, with the batch's own first. There are none if the batch is lost for good.
+    """
 
     pieces: int
     members: list[_Member]
@@ -50,7 +56,7 @@ class _Content(msgspec.Struct, frozen=True):
 
 
 def _cipher(db: sa.Connection) -> AESGCM:
-    """Its key follows from one that is in every backup of the fleet."""
+    """Return the cipher of the copies. Its key follows from one that is in every backup."""
     return AESGCM(hmac.digest(fleet.secret(db, "vouchers"), b"batch copies", "sha256"))
 
 
@@ -59,7 +65,7 @@ def any_due(db: sa.Connection) -> bool:
 
 
 def due(db: sa.Connection) -> tuple[list[int], list[BatchCopy]]:
-    """The next copies for the helper, after the rows of `changed_batches` that they settle."""
+    """Return the rows of `changed_batches` that are next, and the copies that settle them."""
     rows = db.execute(sa.select(schema.changed_batches).limit(REQUEST_BATCHES)).all()
     names = sorted({name for _, name in rows})
     members: defaultdict[bytes | None, list[Piece]] = defaultdict(list)
@@ -129,7 +135,7 @@ def take_in(
 
 
 def _put_back(db: sa.Connection, member: _Member, batch: bytes, of: _Content, task: int) -> None:
-    """Of two labels for a piece, the later revision holds."""
+    """Restore one piece from its batch's copy. Of two labels for it, the later revision holds."""
     state = State.POOLED if of.means else State.WITHDRAWN
     unmasked = {
         **pieces.EMPTIED,
@@ -159,7 +165,10 @@ def _put_back(db: sa.Connection, member: _Member, batch: bytes, of: _Content, ta
 
 
 def _enrol(db: sa.Connection, member: _Member) -> None:
-    """A device that joined after the backup may never return, yet the operator must see it."""
+    """Add a piece's device to the store, if it is missing.
+
+    A device that joined after the backup may never return, yet the operator must see it.
+    """
     if db.scalar(sa.select(_devices.seq).where(_devices.id == member.device)) is None:
         parent = None if member.family == member.device else member.family
         about = {"name": member.device_name, "family": member.family, "parent": parent}

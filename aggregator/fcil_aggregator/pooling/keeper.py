@@ -48,7 +48,7 @@ class PieceKeeper:
         }
 
     def prepare(self, messages: Sequence[Pool]) -> None:
-        """A piece's class is looked up only when its batch is unmasked."""
+        """Do nothing, since a piece's class is looked up only when its batch is unmasked."""
 
     def add(self, sender: Sender, task: int, message: Pool, new: set[bytes], room: Room) -> Written:
         added = {piece.id: piece for piece in message.pieces if piece.id in new}
@@ -78,7 +78,7 @@ class PieceKeeper:
     def change(
         self, sender: Sender, message: Amend, due: Mapping[int, Change], room: Room
     ) -> Written:
-        """Each piece's batch follows."""
+        """Relabel or withdraw the pieces that are `due`, and have each one's batch follow."""
         db, found = self._db, pieces.matching(self._db, _pieces.seq.in_(due))
         for piece in found:
             change = due[piece.seq]
@@ -110,7 +110,10 @@ def _named(name: str | None) -> dict[str, object]:
 
 
 def _sealed_again(piece: Piece, change: Change) -> dict[str, object]:
-    """A piece that is in no batch yet can still go into one of its new class."""
+    """Return the columns to update when a change brings a new seal.
+
+    A piece that is in no batch yet can still go into one of its new class.
+    """
     if change.seal is None or piece.state not in (*WAITING, State.REFUSED):
         return {}
     old, new = read_label(piece.label), read_label(change.seal.label)
@@ -120,7 +123,7 @@ def _sealed_again(piece: Piece, change: Change) -> dict[str, object]:
 
 
 def standing(db: sa.Connection, family: str, review: Review) -> Standing:
-    """Why each of a family's pieces is in no head, and the batches of those that it asks about.
+    """Return why a family's pieces are in no head, and the batches of those that it asks about.
 
     A device that gives a mark is told both, of the pieces that have changed since.
     """

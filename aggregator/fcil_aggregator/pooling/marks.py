@@ -6,7 +6,10 @@ from fcil_aggregator.store import marks
 from fcil_aggregator.store.schema import pieces
 
 _IS_UNMARKED = pieces.c.mark == sa.literal_column("0")
-"""Spelt out, since a partial index serves only a query that repeats its condition."""
+"""The test for an unmarked piece.
+
+It is spelt out, since a partial index serves only a query that repeats its condition.
+"""
 
 
 def tell_devices(db: sa.Connection) -> None:

@@ -16,44 +16,44 @@ _CHUNK = 500
 
 
 class State(enum.StrEnum):
-    """All but the first two are reasons that the device is told."""
+    """Where a piece stands. All but `NEW` and `POOLED` are reasons that its device is told."""
 
     NEW = "new"
     POOLED = "pooled"
     UNFILLED = "unfilled"
-    """There are not yet enough pieces of its kind for a batch."""
+    """There are not yet enough pieces of the piece's kind for a batch."""
     HELPER = "helper"
     """The helper could not be asked."""
     REFUSED = "refused"
-    """The helper cannot open it, or does not admit its device."""
+    """The helper cannot open the piece, or does not admit its device."""
     IMPOSSIBLE = "impossible"
-    """No features have the mean that its batch came to."""
+    """No features have the mean that the piece's batch came to."""
     WITHDRAWN = "withdrawn"
-    """A piece of its batch was taken back, relabelled, dropped or forgotten."""
+    """A piece of the same batch was taken back, relabelled, dropped or forgotten."""
     FULL = "full"
-    """The fleet has no room for its class."""
+    """The fleet has no room for the piece's class."""
     REMOVED = "removed"
 
 
 WAITING = State.NEW, State.UNFILLED, State.HELPER
 IN_LEDGER = State.POOLED, State.WITHDRAWN, State.FULL
-"""Its batch is a group in the ledger."""
+"""The states of a piece whose batch is a group in the ledger."""
 EMPTIED = {"masked": b"", "label": b"", "box": b"", "kind": None}
 UNINSPECTED = {"state": State.NEW, "kind": None}
-"""For a waiting piece that the helper is to inspect again."""
+"""The columns to set on a waiting piece that the helper is to inspect again."""
 
 
 class Piece(NamedTuple):
-    """All of a row but for its masked words."""
+    """A row of the table `pieces`, without its masked words."""
 
     seq: int
     family: str
     id: bytes
     device: str
     task: int
-    """The task that it came in, and later that in which its batch was unmasked."""
+    """The task that the piece came in, and later the task in which its batch was unmasked."""
     name: str | None
-    """None while its device has withdrawn it."""
+    """The piece's class name, or None while its device has withdrawn it."""
     key: str | None
     revision: int
     state: str
@@ -61,12 +61,15 @@ class Piece(NamedTuple):
     views: int
     images: int
     batch: bytes | None
-    """The helper's name for its batch. If it is still waiting, the answer was lost."""
+    """The helper's name for the piece's batch. If the piece still waits, the answer was lost."""
     batch_pieces: int
     label: bytes
     box: bytes
     kind: bytes | None
-    """Once the helper has inspected it, and while it may be batched: what it may be added to."""
+    """What the piece may be added to.
+
+    It is set once the helper has inspected the piece, and while it may be batched.
+    """
 
     @property
     def seal(self) -> Seal:
@@ -86,7 +89,7 @@ def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Pie
 
 
 def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[Piece]]:
-    """The pieces of batches that are in the ledger."""
+    """Return the pieces of each of the named batches that is in the ledger."""
     found = defaultdict(list)
     for chunk in chunks(names):
         for piece in map(Piece._make, db.execute(_OF_BATCHES, {"batches": chunk})):
@@ -96,7 +99,7 @@ def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, li
 
 
 def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
-    """The names that these devices gave, which may be empty."""
+    """Return the names that these devices gave, by id. A name may be empty."""
     query = sa.select(devices.c.id, devices.c.name)
     found = (db.execute(query.where(devices.c.id.in_(some))) for some in chunks(sorted(ids)))
     return {device: name for rows in found for device, name in rows}
@@ -105,7 +108,7 @@ def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
 def masked_sums(
     db: sa.Connection, batches: Sequence[tuple[Sequence[Piece], Layout]]
 ) -> list[Words | None]:
-    """For each batch, or None if one of its pieces is gone."""
+    """Return the sum of each batch's masked words, or None for a batch that has lost a piece."""
     totals = [layout.zeros() for _, layout in batches]
     unread = {piece.seq: place for place, (own, _) in enumerate(batches) for piece in own}
     for chunk in chunks(sorted(unread)):
@@ -123,5 +126,5 @@ def update(db: sa.Connection, seqs: list[int], **values: object) -> None:
 
 
 def chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    """Few enough at a time for an `IN (...)`."""
+    """Split `items` into runs that are short enough for an `IN (...)`."""
     return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))

@@ -21,7 +21,7 @@ from fcil_proto.masking.codes import PairingCode
 from fcil_proto.messages import ExtractorFile
 
 _CODE, _PUBLIC = "helper", "public"
-"""Among the fleet's secrets."""
+"""The names of the pairing code and the public images among the fleet's secrets."""
 
 
 class MaskedFleet(NamedTuple):
@@ -32,7 +32,7 @@ class MaskedFleet(NamedTuple):
 
 
 def read(db: sa.Connection) -> MaskedFleet | None:
-    """None unless the fleet is masked."""
+    """Return the fleet's helper and ε, or None unless the fleet is masked."""
     row = fleet.read(db)
     if not row.is_masked:
         return None
@@ -42,7 +42,10 @@ def read(db: sa.Connection) -> MaskedFleet | None:
 
 
 def create(db: sa.Connection, settings: Settings) -> None:
-    """For a fleet that is being made, once it has any extractor that it was given."""
+    """Make a new fleet a masked one, if its settings name a helper.
+
+    Call this once the fleet has any extractor that it was given.
+    """
     if (settings.epsilon is None) != (settings.public is None):
         raise InputError("Differential privacy needs both --epsilon and --public images.")
     if settings.helper is None:
@@ -71,7 +74,10 @@ def create(db: sa.Connection, settings: Settings) -> None:
 
 
 def check(db: sa.Connection, settings: Settings) -> None:
-    """For a fleet that exists. A new code of the same helper gives its new address."""
+    """Check that the settings keep an existing fleet's helper and ε, or raise StateError.
+
+    A new code of the same helper is stored, since it gives the helper's new address.
+    """
     row = fleet.read(db)
     advice = "Leave the setting out, or start a new fleet in another state folder."
     if settings.epsilon not in (None, row.epsilon):
@@ -87,7 +93,7 @@ def check(db: sa.Connection, settings: Settings) -> None:
 
 
 def _public_features(db: sa.Connection, path: Path, file: ExtractorFile) -> Floats:
-    """[N, D], from a .npy file or from a folder of images."""
+    """Return the public images' features [N, D], from a .npy file or from a folder of images."""
     if not path.is_dir():
         return _load(path, file.dim)
     with tempfile.TemporaryDirectory(prefix="fcil-") as folder:

@@ -30,13 +30,13 @@ _KIND_BYTES = 8
 
 
 def has_fresh(db: sa.Connection, before: int) -> bool:
-    """Whether the tasks before `before` have pieces that have yet to be offered a batch."""
+    """Return whether the tasks before `before` have pieces that have yet to be offered a batch."""
     query = sa.select(_pieces.seq).where(*_IS_FRESH, _pieces.task < before)
     return db.scalar(query.limit(1)) is not None
 
 
 def uninspected(db: sa.Connection, before: int) -> list[Piece]:
-    """As many as one request to the helper may hold."""
+    """Return fresh pieces that the helper has yet to inspect, as many as one request may hold."""
     query = pieces.SELECT.where(*_IS_FRESH, _pieces.task < before, _pieces.kind.is_(None))
     return list(map(Piece._make, db.execute(query.limit(REQUEST_PIECES))))
 
@@ -52,7 +52,7 @@ def record_inspection(db: sa.Connection, asked: Sequence[Piece], verdict: Declin
 
 
 def record_refusal(db: sa.Connection, asked: Sequence[Piece], verdict: Declined) -> None:
-    """The pieces that the verdict does not name go on waiting."""
+    """Record which pieces the helper refused or found in another batch. The rest go on waiting."""
     if refused := [_row(asked[n], state=State.REFUSED, kind=None) for n in verdict.invalid]:
         db.execute(_IF_UNCHANGED, refused)
         marks.tell_devices(db)
@@ -74,7 +74,7 @@ def _row(piece: Piece, **values: object) -> dict[str, object]:
 
 
 def kinds(db: sa.Connection, *, only_fresh: bool) -> list[tuple[bytes, bool]]:
-    """Those of inspected pieces, and whether each is a batch whose answer was lost."""
+    """Return the kinds of inspected pieces, and whether each is a batch whose answer was lost."""
     query = sa.select(_pieces.key, _pieces.kind, _pieces.batch).distinct()
     rows = db.execute(query.where(*(_IS_FRESH if only_fresh else [_pieces.kind.is_not(None)])))
     found = sorted((key, kind, batch is not None) for key, kind, batch in rows if kind)
@@ -86,7 +86,7 @@ def of_lost_batch(db: sa.Connection, name: bytes) -> list[Piece]:
 
 
 def candidates(db: sa.Connection, kind: bytes, views: int | None, devices: int) -> list[Piece]:
-    """The pieces of a kind that batches could take, in an order that is not that of arrival.
+    """Return the pieces of a kind that batches could take, in an order other than of arrival.
 
     A batch needs `views` from `devices`. With None, it takes any number of views.
     """
@@ -111,7 +111,7 @@ def candidates(db: sa.Connection, kind: bytes, views: int | None, devices: int) 
 
 
 def settle(db: sa.Connection, before: int, *, has_asked: bool) -> None:
-    """Say why the fresh pieces of the tasks before `before` are in no batch."""
+    """Record why the fresh pieces of the tasks before `before` are in no batch."""
     fresh = sa.update(schema.pieces).where(*_IS_FRESH, _pieces.task < before)
     if has_asked:
         # This keeps the planner from scanning all inspected pieces, where their state is better.
