@@ -1,1 +1,1 @@
-"""From an image file, a PIL image or an array to upright 8-bit RGB."""
+"""Decoding an image file, a PIL image or an array to upright 8-bit RGB."""

@@ -14,7 +14,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def check_array(array: NDArray[Any]) -> None:
-    """Refuse an array that could be misread."""
+    """Raise ImageError for an array that could be misread as an image."""
     if array.ndim == 3 and array.shape[0] in _CHANNELS and array.shape[2] not in _CHANNELS:
         raise ImageError(
             f"its shape {array.shape} looks channels-first. Pass [height, width, 3], "
@@ -33,7 +33,7 @@ def check_array(array: NDArray[Any]) -> None:
 
 
 def from_bgr(array: NDArray[Any]) -> NDArray[Any]:
-    """OpenCV's BGR or BGRA as RGB or RGBA. Grey is unchanged."""
+    """Convert OpenCV's BGR or BGRA to RGB or RGBA. Grey is unchanged."""
     if array.ndim == 3 and array.shape[2] == 4:
         return array[..., [2, 1, 0, 3]]
     return array[..., ::-1] if array.ndim == 3 else array

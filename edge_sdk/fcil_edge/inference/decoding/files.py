@@ -36,7 +36,7 @@ _LOW_BYTE_MODES = {
 
 
 def open_image(file: BinaryIO) -> Image.Image:
-    """Read the header alone."""
+    """Open an image file, reading its header alone."""
     file.seek(0)
     start = file.read(32)
     file.seek(0)
@@ -53,7 +53,10 @@ def open_image(file: BinaryIO) -> Image.Image:
 
 
 def decode_file(file: BinaryIO, size: int, turn: Turn) -> Picture:
-    """The first frame. A large JPEG is reduced, but stays at least twice `size` pixels a side."""
+    """Decode a file's first frame.
+
+    A large JPEG is reduced, but stays at least twice `size` pixels a side.
+    """
     try:
         return _decode(file, size, turn)
     except (FcilError, MemoryError):
@@ -69,7 +72,7 @@ def decode_file(file: BinaryIO, size: int, turn: Turn) -> Picture:
 
 
 def decode_image(image: Image.Image, turn: Turn) -> Picture:
-    """A caller's PIL image, at its current frame."""
+    """Decode a caller's PIL image, at its current frame."""
     if _is_closed(image):
         raise ImageError(
             "it was closed. Use it inside its `with` block, or pass its path or a copy()."
@@ -131,7 +134,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _decoder_arguments(tile: Any) -> tuple[Any, ...]:
-    """Those of one of Pillow's tiles. The first is the layout of the stored pixels."""
+    """Return the arguments of one of Pillow's tiles. The first is the stored pixels' layout."""
     return tile.args if isinstance(tile.args, tuple) else (tile.args,)
 
 
@@ -145,7 +148,7 @@ def _loses_bits_on_loading(image: Image.Image) -> bool:
 
 
 def _deep_ppm(image: Any, file: BinaryIO) -> DeepPixels:
-    """The stored values, which Pillow would rescale by the header's maximum."""
+    """Read a PPM file's stored values, which Pillow would rescale by the header's maximum."""
     tile = image.tile[0]
     shape = (image.height, image.width, 3) if image.mode == "RGB" else (image.height, image.width)
     file.seek(tile.offset)
@@ -191,7 +194,7 @@ def _deep_grey(image: Image.Image) -> DeepPixels:
 
 
 def _colour_key(image: Image.Image, values: NDArray[Any]) -> Image.Image | None:
-    """The alpha channel of a file that names one colour as transparent."""
+    """Return the alpha channel of a file that names one colour as transparent, or else None."""
     if "transparency" not in image.info:
         return None
     opaque = np.atleast_3d(values != image.info["transparency"]).any(axis=2)

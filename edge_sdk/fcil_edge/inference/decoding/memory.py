@@ -7,7 +7,7 @@ from fcil_edge.inference.decoding import limits
 from fcil_edge.inference.heap import release_freed_memory
 
 _SMALL_PIXELS = 4_000_000
-"""An image up to this size, which takes 16 MB, never waits."""
+"""An image of up to this many pixels, which takes 16 MB, never waits."""
 
 
 class _Decoding:
@@ -32,7 +32,7 @@ class Turn:
         self._pixels = 0
 
     def take(self, width: int, height: int) -> None:
-        """Wait for room. Raises ImageError if the image is empty or too large."""
+        """Wait for room to decode an image. Raises ImageError if it is empty or too large."""
         limits.check_area(width, height)
         pixels = width * height
         if pixels > _SMALL_PIXELS and not self._pixels:

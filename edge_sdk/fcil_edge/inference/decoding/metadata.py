@@ -11,7 +11,7 @@ _JPEG_UNUSED_SEGMENTS = frozenset(range(0xE0, 0xF0)) - {0xE0, 0xE1, 0xEE}
 
 
 def without_metadata(content: bytes) -> bytes:
-    """A PNG or JPEG file with only what its picture depends on. Other files are unchanged."""
+    """Return a PNG or JPEG file with only what its picture depends on, and any other unchanged."""
     if content.startswith(_PNG_SIGNATURE):
         return _bare_png(content)
     if content.startswith(_JPEG_SIGNATURE):

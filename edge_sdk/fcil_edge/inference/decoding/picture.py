@@ -23,7 +23,7 @@ _UPRIGHT = {
 _SIDEWAYS = frozenset({5, 6, 7, 8})
 """The orientations in which stored columns are shown as rows."""
 _LAST_ON_TOP = frozenset({3, 4, 7, 8})
-"""Those in which the last stored row or column is shown at the top."""
+"""The orientations in which the last stored row or column is shown at the top."""
 _RESAMPLING = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _STRIP_PIXELS = 2**20
 
@@ -48,12 +48,15 @@ class Picture:
     orientation: int = 1
 
     def rgb(self, value_range: ValueRange | None = None) -> Image.Image:
-        """Upright, with 8 bits and no transparency. It may be the image that was decoded."""
+        """Return the picture upright, in 8-bit RGB with no transparency.
+
+        The result may be the very image that was decoded.
+        """
         image = self._eight_bits(value_range)
         return self._upright(_flattening(image)(image))
 
     def square(self, size: int, preprocessing: Preprocessing) -> Image.Image:
-        """Resize what `rgb` gives, without making a copy of a large image."""
+        """Return what `rgb` gives as a square of `size`, without making a copy of a large image."""
         image = self._eight_bits(preprocessing.value_range)
         flatten, resampling = _flattening(image), _RESAMPLING[preprocessing.interpolation]
         is_sideways = self.orientation in _SIDEWAYS
@@ -132,6 +135,6 @@ def _over(background: str, image: Image.Image) -> Image.Image:
 
 
 def _only_colour(image: Image.Image) -> object:
-    """Return None if it has several."""
+    """Return the image's only colour, or None if it has several."""
     counted = image.getcolors(1)  # It stops at the second colour that it meets.
     return counted[0][1] if counted else None

@@ -22,7 +22,7 @@ _REMEDY = "Save it as grey or RGB with 8 or 16 unsigned bits, or as grey floats.
 
 
 class TiffFile(TiffImageFile):
-    """Pillow's reader, which here says why it cannot read a layout."""
+    """Pillow's TIFF reader, extended to say why it cannot read a layout."""
 
     def _setup(self) -> None:
         check_layout(self.tag_v2)
@@ -54,7 +54,7 @@ def sample_bits(tags: ImageFileDirectory_v2) -> int:
 
 
 def needs_inverting(tags: ImageFileDirectory_v2) -> bool:
-    """Whether zero is white in samples that Pillow leaves as they are stored."""
+    """Return whether zero is white in samples that Pillow leaves as they are stored."""
     return tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO and sample_bits(tags) > 8
 
 

@@ -19,16 +19,22 @@ from fcil_proto.errors import ImageError
 _IS_MARKER = ~np.isin(np.arange(256), [0x00, 0x01, *range(0xD0, 0xD9), 0xFF])
 _BLOCK_BYTES = 2**16
 _HEADER_BYTES = 16
-"""Of a segment, which is all of a scan's header and enough of a frame's."""
+"""The bytes that are read of a segment: all of a scan's header, and enough of a frame's."""
 _MOST_SEGMENTS = 10_000
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _SCAN, _END = (0xC0, 0xC1), 0xC2, 0xDA, 0xD9
 _COEFFICIENTS = 64
 _LOOKAHEAD = b"\xff\x00" * 8
-"""libjpeg reads up to eight bytes ahead. These are all ones, which is no Huffman code."""
+"""Padding for libjpeg, which reads up to eight bytes ahead.
+
+It is all ones, which is no Huffman code.
+"""
 
 
 class _Segment(NamedTuple):
-    """`start` is the position of its marker, and `end` the first after its header."""
+    """A JPEG segment.
+
+    `start` is the position of its marker, and `end` the first after its header.
+    """
 
     kind: int
     header: bytes
@@ -37,7 +43,7 @@ class _Segment(NamedTuple):
 
 
 def load_whole(image: Image.Image) -> None:
-    """Load the pixels. Raises ImageError if the file ends before they do."""
+    """Load an image's pixels. Raises ImageError if the file ends before they do."""
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
         image.load()
         return
@@ -109,7 +115,10 @@ def _segments(file: IO[bytes], position: int) -> Iterator[_Segment]:
 
 
 def _next_marker(file: IO[bytes], position: int) -> int | None:
-    """Search with NumPy, which is several times as fast as a regular expression."""
+    """Return the position of the next JPEG marker, or None.
+
+    It searches with NumPy, which is several times as fast as a regular expression.
+    """
     file.seek(position)
     if len(pair := file.read(2)) == 2 and pair[0] == 0xFF and _IS_MARKER[pair[1]]:
         return position

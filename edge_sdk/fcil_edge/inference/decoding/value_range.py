@@ -25,7 +25,10 @@ _REMEDY = "Export the extractor with a --value-range that suits it, or save it w
 def to_eight_bits(
     values: NDArray[Any], full_scale: int | None, value_range: ValueRange | None
 ) -> Image.Image:
-    """`value_range`, or else 0 to `full_scale`, as black to white. NaN is black."""
+    """Scale `values` to an 8-bit image, with NaN as black.
+
+    Black and white are the ends of `value_range`, or else 0 and `full_scale`.
+    """
     if value_range is None:
         if full_scale is None:
             raise ImageError(
