@@ -22,18 +22,18 @@ from fcil_proto.messages import SHORT_ID_BYTES, Contribute, ExtractorFile, Group
 from fcil_proto.meter import wire_size
 
 RESNET18_PARAMETERS = 11_176_512
-"""Without its head."""
+"""The number of parameters of a ResNet-18, without its head."""
 _NAME = "a class name"
 _EXAMPLES = 200
 _ANSWERED_ROUNDS = 5
-"""Later rounds are taken to cost what the last of these did."""
+"""The rounds that are really answered. Later ones are taken to cost what the last of these did."""
 _DRAWS = 20_000
 _SETTINGS = Settings()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One task adds `new_classes` of `images` each, which makes `classes`."""
+    """A task to cost: it adds `new_classes` of `images` each, which makes `classes` in all."""
 
     classes: int
     new_classes: int
@@ -56,7 +56,10 @@ class Workload:
 
 
 class Cost(msgspec.Struct):
-    """Bytes are the mean over all devices. Time is until the slowest has the new head."""
+    """What a task costs.
+
+    Bytes are the mean over all devices, and time is until the slowest has the new head.
+    """
 
     bytes_up: float
     bytes_down: float
@@ -80,7 +83,10 @@ class _Training(NamedTuple):
 
 
 def estimate(work: Workload, name: str, link: LinkProfile, tasks_per_month: int) -> Cost:
-    """`name` is a method, or "full-model" for FedAvg of a whole ResNet-18 on FCLPF's schedule."""
+    """Estimate what a task costs with the method `name`.
+
+    `name` may also be "full-model", for FedAvg of a whole ResNet-18 on FCLPF's schedule.
+    """
     extra = 4 * RESNET18_PARAMETERS if name == "full-model" else 0
     name = "fedavg" if extra else name
     method = method_named(name)
@@ -154,7 +160,7 @@ def _train(
 
 
 def _counts(work: Workload, floor: int) -> np.ndarray:
-    """[draws, new classes]: the images of each class that a device can share."""
+    """Draw how many images of each new class a device can share, as [draws, new classes]."""
     rng = np.random.default_rng(0)
     shape = (max(100, _DRAWS // work.new_classes), work.new_classes)
     others = work.alpha * (work.devices - 1)
@@ -166,7 +172,7 @@ def _counts(work: Workload, floor: int) -> np.ndarray:
 def _sharing(
     link: DryLink, model: ScaleModel, plan: Plan, groups: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Each drawn device's bytes up, for its `groups` [draws, new classes]; and the mean down."""
+    """Return each drawn device's bytes up for `groups` [draws, new classes], and the mean down."""
     rng = np.random.default_rng(0)
 
     def share(classes: int, count: int) -> Phase:

@@ -27,7 +27,10 @@ _FIRST_TAG = 2**52
 
 
 class DryLink:
-    """The device starts with `head`. Each method returns what it took, as `length` weighs it."""
+    """A link between a device, which starts with `head`, and an aggregator, with no socket.
+
+    Each method returns what its exchange took, as `length` weighs the messages.
+    """
 
     def __init__(self, plan: m.Plan, length: Callable[[m.Message], int], head: Head | None) -> None:
         assert plan.extractor is not None
@@ -51,7 +54,7 @@ class DryLink:
         return self._exchange([protocol.Send(self._aggregator.begin_round(asking).message)])
 
     def publish(self, head: Head) -> Phase:
-        """The task closes with this head, and the device syncs."""
+        """Close the task with this head, and have the device sync."""
         tasks = self._offer.notice.tasks + 1
         model = msgspec.structs.replace(head.model, tag=_FIRST_TAG + tasks, tasks=tasks)
         self._offer = replace(self._offer, notice=m.Notice(model.tag, tasks), head=Head(model))

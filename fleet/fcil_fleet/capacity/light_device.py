@@ -37,7 +37,7 @@ from fcil_proto.messages import (
 from fcil_proto.meter import Meter
 
 _HEADS: WeakValueDictionary[int, Head] = WeakValueDictionary()
-"""By tag, or thousands of members would each keep a copy of one head."""
+"""The heads that members hold, by tag. Without it, thousands would each keep a copy of one head."""
 
 
 class MemoryOutbox:
@@ -154,7 +154,7 @@ class LightDevice:
         self.client = Client(member, Preferences(pace=None), meter, Hooks(_answer_with_the_head))
 
     async def reach(self, goal: Goal) -> None:
-        """It goes on trying across cuts. Raises the FcilError of any refusal."""
+        """Reach `goal`, trying again across cuts. Raises the FcilError of any refusal."""
         future: Future[None] = Future()
         self.client.submit(SyncRequest(goal), future)
         await asyncio.wrap_future(future)

@@ -43,7 +43,9 @@ _AT_ONCE = 100
 
 
 class Load(msgspec.Struct, frozen=True):
-    """Every task brings `classes` new classes. With `rounds`, an update is a trained head.
+    """The settings of a load test.
+
+    Every task brings `classes` new classes. With `rounds`, an update is a trained head.
 
     With `sync_only`, a device connects once to contribute and once to fetch the head.
     """
@@ -89,7 +91,7 @@ def run_load(load: Load) -> dict[str, Any]:
 
 
 class _Watch:
-    """Probes the health endpoint, and samples the aggregator's memory."""
+    """A thread that probes the health endpoint, and samples the aggregator's memory."""
 
     def __init__(self, server: AggregatorProcess) -> None:
         self._server = server
@@ -191,12 +193,15 @@ class _Driver:
             await self._linked[member].reach(goal)
 
     async def _until_online(self, member: MemoryMember) -> None:
-        """It only watches: a request would cut the device's back-off short."""
+        """Wait until a device is online, only watching: a request would cut its back-off short."""
         while not self._linked[member].client.online:
             await asyncio.sleep(0.05)
 
     async def _task(self, task: int) -> list[tuple[float, float]]:
-        """Wall and aggregator CPU seconds for contributing, making the head and pulling."""
+        """Run a task.
+
+        Return the wall and aggregator CPU seconds for contributing, making the head and pulling.
+        """
         load = self._load
         centres = self._rng.normal(size=(load.classes, load.features))
         numbers = {member: number for number, member in enumerate(self._members)}

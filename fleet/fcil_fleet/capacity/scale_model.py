@@ -19,7 +19,10 @@ from fcil_proto.messages import Contribute, Message
 SPACE = "0" * 32
 _FEATURES = 256
 _LEAST_WEIGHTS = 20_000
-"""Smaller heads are sent more finely, so one would not stand for a large one."""
+"""The fewest weights in the model's head.
+
+Smaller heads are sent more finely, so one would not stand for a large one.
+"""
 _GROUP_VIEWS = 5
 _MOST_GROUPS = 4096
 # Variance falls off so along the features' principal axes, within classes and between them. With
@@ -28,7 +31,7 @@ _WITHIN_DECAY, _BETWEEN_DECAY, _BETWEEN_SHARE = 1.2, 2.2, 0.4
 
 
 class ScaleModel:
-    """Stands for `classes` of `features`, each with so many `views` in so many `groups`.
+    """A small stand-in for `classes` of `features`, each with `views` in so many `groups`.
 
     It has no more classes than a method's rules tell apart, and as many groups for each feature.
     """
@@ -47,7 +50,7 @@ class ScaleModel:
         self._groups = [self.means(row, count) for row in range(self.classes)]
 
     def _noise(self, count: int, decay: float) -> Floats:
-        """Rows [count, features] whose values have a variance of a quarter, on average."""
+        """Draw rows [count, features] whose values have a variance of a quarter, on average."""
         variances = np.arange(2, self.features + 2.0) ** -decay
         scales = np.sqrt(variances / variances.mean() / 4)
         noise: Floats = self._rng.normal(size=(count, self.features)) * scales @ self._axes
@@ -58,14 +61,14 @@ class ScaleModel:
         return transform(raw * np.abs(raw), self._method.transform)
 
     def means(self, row: int, count: int) -> Floats:
-        """New group means of one class."""
+        """Draw `count` new group means of one class."""
         means: Floats = (
             self._views(row, count * _GROUP_VIEWS).reshape(count, _GROUP_VIEWS, -1).mean(1)
         )
         return means
 
     def job(self, share: float) -> Job:
-        """For this share of the classes."""
+        """Return a job for this share of the classes."""
         count = max(1, round(share * self.classes))
         sizes = np.full(len(self._groups[0]), _GROUP_VIEWS, np.float32)
         known = statistics_of(
@@ -80,7 +83,7 @@ class ScaleModel:
         return Job(known, SPACE, self._method.transform)
 
     def examples(self, views: int, classes: int) -> Examples:
-        """A device's views of so many of the newest classes."""
+        """Draw a device's views of so many of the newest classes."""
         rows = np.arange(self.classes - min(classes, self.classes, views), self.classes)
         each = -(-views // len(rows))
         sizes = [len(group) for group in np.array_split(range(each), max(1, each // FLOOR))]
@@ -88,7 +91,7 @@ class ScaleModel:
         return Examples(pages, np.repeat(rows, each), np.tile(sizes, len(rows)))
 
     def length(self, message: Message) -> int:
-        """What a message about this model's heads would weigh at the real size."""
+        """Return the bytes that a message about this model's heads would take at the real size."""
         classes, features = self._real
         rows = [array for array in _arrays(message) if array.shape[-1] == self.features]
         if not rows:

@@ -12,7 +12,10 @@ _SHOWN_MISTAKES = 3
 
 
 class ClassScore(msgspec.Struct):
-    """`accuracy` is in percent. `taken_for` counts the images given each other name, most first."""
+    """One class's test results. `accuracy` is in percent.
+
+    `taken_for` counts the images that were given each other name, most first.
+    """
 
     name: str = msgspec.field(name="class")
     images: int
@@ -20,13 +23,13 @@ class ClassScore(msgspec.Struct):
     taken_for: dict[str, int]
 
     def main_mistakes(self) -> list[tuple[str, float]]:
-        """The commonest wrong names, each with its percentage of the class's images."""
+        """Return the commonest wrong names, each with its percentage of the class's images."""
         commonest = list(self.taken_for.items())[:_SHOWN_MISTAKES]
         return [(name, 100 * count / self.images) for name, count in commonest]
 
 
 def class_scores(names: Sequence[str], confusion: Ints) -> list[ClassScore]:
-    """The classes that have images, weakest first. `confusion` is [true, predicted]."""
+    """Score the classes that have images, weakest first. `confusion` is [true, predicted]."""
     scores = []
     for own, row in enumerate(confusion):
         if images := int(row.sum()):

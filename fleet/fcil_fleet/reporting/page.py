@@ -19,7 +19,7 @@ _MATRIX_CLASSES = 20
 
 
 class Plot(NamedTuple):
-    """An SVG file for each colour scheme."""
+    """A plot, as an SVG file for each colour scheme."""
 
     title: str
     light: bytes
@@ -27,7 +27,10 @@ class Plot(NamedTuple):
 
 
 class ClassResults(NamedTuple):
-    """Of one method after the last task. `matrix` has a row of percentages for each name."""
+    """One method's results by class after the last task.
+
+    `matrix` has a row of percentages for each name.
+    """
 
     scores: list[ClassScore]
     matrix: dict[str, list[float]]
@@ -95,7 +98,7 @@ def _class_results(runs: list[Result]) -> ClassResults:
 
 
 def _most_confused(scores: list[ClassScore]) -> list[str]:
-    """The weakest classes, each followed by the one that it is most often taken for."""
+    """Return the weakest classes, each followed by the one that it is most often taken for."""
     pairs = ([score.name, *list(score.taken_for)[:1]] for score in scores)
     return list(dict.fromkeys(name for pair in pairs for name in pair))[:_MATRIX_CLASSES]
 

@@ -27,7 +27,10 @@ def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
 
 
 def _by_method(runs: list[Result]) -> Iterator[tuple[str, str, list[Result]]]:
-    """A built-in method has the same colour in every report."""
+    """Yield each method with its colour and its runs.
+
+    A built-in method has the same colour in every report.
+    """
     methods = by_method(runs)
     colours = dict(zip(dict.fromkeys([*METHOD_NAMES, *methods]), cycle(_COLOURS)))
     for method, own in methods.items():
@@ -69,7 +72,7 @@ def accuracy_by_bytes(runs: list[Result]) -> Figure:
 
 
 def forgetting(runs: list[Result]) -> Figure:
-    """Of one method, averaged over its seeds."""
+    """Plot one method's accuracy on each task after each later one, averaged over its seeds."""
     title = f"{runs[0].title}: accuracy by task (%)"
     figure, axes = _axes(title, "Classes of task", "After task")
     tasks = len(runs[0].tasks)

@@ -11,7 +11,10 @@ from fcil_proto.files import write_atomically
 
 
 def write_report(runs: list[Result], folder: Path) -> None:
-    """The top level of results.json is the first run. With several, `runs` has them all."""
+    """Write results.json, the CSV files and report.html into `folder`.
+
+    The top level of results.json is the first run. With several, `runs` has them all.
+    """
     content = msgspec.to_builtins(runs[0]) | {"summary": spread(runs)}
     if len(runs) > 1:
         content["runs"] = runs

@@ -15,7 +15,7 @@ from fcil_fleet.simulation.results import Result, Site, TaskResult, by_method, r
 
 
 def csv_files(runs: list[Result]) -> dict[str, bytes]:
-    """The content of each file, by its name."""
+    """Return the content of each CSV file, by its name."""
     files = {
         "summary.csv": _summary(runs),
         "tasks.csv": _tasks(runs),
@@ -90,7 +90,10 @@ def _csv(header: list[str], rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def _cell(cell: object) -> object:
-    """What was not scored is empty. Text never starts like a formula, which would be run."""
+    """Return a value as a CSV cell, which is empty for what was not scored.
+
+    Text never starts like a formula, which a spreadsheet would run.
+    """
     if isinstance(cell, float) and math.isnan(cell):
         return ""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell

@@ -39,7 +39,10 @@ class Table(NamedTuple):
 
 
 class ReferenceRow(NamedTuple):
-    """`figures` has the `mean`, the `std` and the `max` of each accuracy figure."""
+    """A reference's row in a table.
+
+    `figures` has the `mean`, the `std` and the `max` of each accuracy figure.
+    """
 
     title: str
     seeds: int
@@ -47,7 +50,7 @@ class ReferenceRow(NamedTuple):
 
 
 def conditions_text(runs: list[Result]) -> str:
-    """Those that the runs share, such as `link lte-m; throttle; bursts of 10 frames`."""
+    """Describe the conditions that the runs share: `link lte-m; throttle; bursts of 10 frames`."""
     named = (
         (key.replace("_", " "), value)
         for key, value in runs[0].conditions.items()
@@ -58,7 +61,10 @@ def conditions_text(runs: list[Result]) -> str:
 
 
 def notes(runs: list[Result]) -> list[str]:
-    """What was not used, learned or scored. A note that holds for some runs only names them."""
+    """Return notes on what was not used, learned or scored.
+
+    A note that holds for only some runs names them.
+    """
     holds_for: dict[str, list[Result]] = {}
     for run in runs:
         if note := " ".join(not_learned_notes(run.not_learned) + _missed_images_notes(run)):
@@ -93,7 +99,7 @@ def _named(some: list[Result], runs: list[Result]) -> str:
 
 
 def learned_confusion(runs: list[Result]) -> Ints:
-    """Added up over the runs, with each class's row from those that learned it."""
+    """Add up the confusion matrices, taking each class's row from the runs that learned it."""
     is_learned = [[[name not in run.not_learned] for name in run.class_names] for run in runs]
     total: Ints = np.sum([run.confusion for run in runs], axis=0, where=is_learned)
     return total
@@ -104,7 +110,7 @@ def learned_class_scores(runs: list[Result]) -> list[ClassScore]:
 
 
 def site_figures(runs: list[Result]) -> dict[str, dict[str, float]]:
-    """For each named site alone, the fields of `Site` as means over the seeds."""
+    """Return, for each named site alone, the fields of `Site` as means over the seeds."""
     by_seed = {run.seed: run.references["alone"].sites for run in runs if run.references}
     return {
         name: {
@@ -116,7 +122,7 @@ def site_figures(runs: list[Result]) -> dict[str, dict[str, float]]:
 
 
 def site_table(runs: list[Result]) -> Table:
-    """Each named site alone, with what each method adds to its final accuracy."""
+    """Return a table of each named site alone, with what each method adds to its final accuracy."""
     finals = {title: figures["final_accuracy"] for title, figures in reported(runs).items()}
     rows = [
         [name, f"{own['train_images']:.0f}"]
@@ -129,7 +135,7 @@ def site_table(runs: list[Result]) -> Table:
 
 
 def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
-    """All the data in one place, and each device alone, over the seeds."""
+    """Return the rows for all the data in one place and for each device alone, over the seeds."""
     by_seed = {run.seed: run.references for run in runs}.values()
     rows = []
     for key, first in runs[0].references.items():
@@ -148,7 +154,10 @@ def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
 
 
 def cost_table(runs: list[Result]) -> Table:
-    """For each method, its first task and a later one. `cost_notes` explains the figures."""
+    """Return a table of each method's costs in its first task and in a later one.
+
+    `cost_notes` explains the figures.
+    """
     columns: dict[str, tuple[str, _Show]] = {
         "bytes": ("A device", size),
         "bytes_busiest_device": ("Busiest device", size),
@@ -164,7 +173,7 @@ def cost_table(runs: list[Result]) -> Table:
 
 
 def cost_notes(runs: list[Result]) -> list[str]:
-    """How to read the cost table, and the downloads that are in no task."""
+    """Return notes on how to read the cost table, and on the downloads that are in no task."""
     first, found = runs[0], []
     over = ["later tasks"] * bool(first.tasks[1:]) + ["seeds"] * (len({r.seed for r in runs}) > 1)
     if over:
@@ -198,5 +207,5 @@ def _percent(accuracy: float) -> str:
 
 
 def _times(run: Result) -> dict[str, str]:
-    """Those of the times that the run has."""
+    """Return the title of each kind of time that the run has, by its field."""
     return {field: title for field, title in _TIMES.items() if getattr(run.tasks[0], field)}

@@ -18,7 +18,7 @@ from fcil_proto.files import write_atomically
 
 _SHARD_IMAGES = 1024
 Embed: TypeAlias = Callable[[list[list[ImageSource]]], Iterable[Floats]]
-"""Gives the features of each list of images, in order."""
+"""A function that gives the features of each list of images, in order."""
 
 
 def cache_folder() -> Path:
@@ -31,7 +31,10 @@ def cached_features(
     progress: Callable[[int, int], None] = lambda done, total: None,
     embed: Embed | None = None,
 ) -> Floats:
-    """[N, D] features. An interrupted run keeps what it had done."""
+    """Return the images' features [N, D], computing only those that are not in the cache.
+
+    An interrupted run keeps what it had done.
+    """
     folder = cache_folder() / "features" / extractor.sha256[:32]
     folder.mkdir(parents=True, exist_ok=True)
     record = np.dtype([("image", "V16"), ("features", "<f4", (extractor.info.dim,))])

@@ -11,14 +11,17 @@ _CROP = 0.9
 """A frame shows this share of the picture's side, which leaves room to move."""
 _NOISE_LEVELS = 3.0
 _SITE_GAINS = (0.6, 0.5, 0.38)
-"""Of red, green and blue: dark, and yellow as under a weak lamp."""
+"""A dim site's gains of red, green and blue: dark, and yellow as under a weak lamp."""
 _SITE_BLUR = 0.015
-"""As a share of the side."""
+"""The radius of a dim site's blur, as a share of the picture's side."""
 
 
 @dataclass(frozen=True)
 class Camera:
-    """The most that frames of one scene differ by, as shares of the side or of the brightness."""
+    """A camera, as the most that its frames of one scene differ by.
+
+    The amounts are shares of the side or of the brightness, and `turn` is in radians.
+    """
 
     shift: float = 0.0
     turn: float = 0.0
@@ -26,7 +29,7 @@ class Camera:
     flicker: float = 0.0
 
     def frame(self, picture: Pixels, rng: np.random.Generator, light: float = 1.0) -> Pixels:
-        """One frame of a square picture, with a sensor's noise."""
+        """Return one frame of a square picture, with a sensor's noise."""
         side, middle = len(picture), len(picture) / 2
         across, down = middle + side * rng.uniform(-self.shift, self.shift, 2)
         scale, angle = _CROP * (1 + self.zoom * rng.uniform(-1, 1)), self.turn * rng.uniform(-1, 1)
@@ -45,7 +48,7 @@ HAND_HELD = Camera(shift=0.04, turn=0.035, zoom=0.03, flicker=0.05)
 
 
 def at_dim_site(picture: Pixels) -> Pixels:
-    """Darker, tinted and blurred."""
+    """Return the picture as a dim site sees it: darker, tinted and blurred."""
     blur = ImageFilter.GaussianBlur(_SITE_BLUR * len(picture))
     return as_pixels(np.asarray(Image.fromarray(picture).filter(blur)) * np.array(_SITE_GAINS))
 

@@ -47,7 +47,7 @@ class Teaching:
             raise InputError("--burst and --thin-images are whole numbers from 1 up.")
 
     def described(self) -> list[str]:
-        """A phrase for each way in which it is not clean."""
+        """Return a phrase for each way in which the teaching is not clean."""
         phrases = {
             f"bursts of {self.burst} frames": self.burst > 1,
             f"{100 * self.wrong_labels:g}% wrong labels": self.wrong_labels,
@@ -57,7 +57,10 @@ class Teaching:
         return [phrase for phrase, applies in phrases.items() if applies]
 
     def lessons(self, clean: Lessons, task_sizes: list[int], rng: np.random.Generator) -> Lessons:
-        """With thin classes and wrong labels. Classes are numbered in the order of their tasks."""
+        """Return the `clean` lessons with thin classes and wrong labels.
+
+        Classes are numbered in the order of their tasks.
+        """
         owned, labels = list(clean.owned), clean.labels.copy()
         for thin in np.flatnonzero(chosen(sum(task_sizes), self.thin, rng)):
             kept = rng.permutation(np.flatnonzero(labels == thin))[: self.thin_images]
@@ -73,7 +76,7 @@ class Teaching:
 
 
 def chosen(count: int, share: float, rng: np.random.Generator) -> np.ndarray:
-    """[count] booleans, of which `share` are true: at least one, unless that is 0."""
+    """Draw [count] booleans, of which `share` are true: at least one, unless `share` is 0."""
     wanted = max(1, round(share * count)) if share else 0
     return rng.permutation(count) < wanted
 
@@ -81,7 +84,7 @@ def chosen(count: int, share: float, rng: np.random.Generator) -> np.ndarray:
 def filmed(
     extractor: Extractor, images: Sequence[ImageSource], burst: int, *, is_dim: bool
 ) -> Floats:
-    """[N * burst, D]: the features of each image's frames, which depend on the image alone."""
+    """Return the features [N * burst, D] of each image's frames, which depend on it alone."""
 
     def frames(index: int) -> list[Pixels]:
         picture = prepare(images[index], extractor.info.size, extractor.info.preprocessing)

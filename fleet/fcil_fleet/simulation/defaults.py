@@ -16,7 +16,10 @@ _CALIBRATION_IMAGES = 200
 
 
 def digits() -> Dataset:
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels. Every fourth is a test image."""
+    """Load scikit-learn's 1,797 handwritten digits of 8 x 8 pixels.
+
+    Every fourth is a test image.
+    """
     from sklearn.datasets import load_digits
 
     source = load_digits()
@@ -27,7 +30,7 @@ def digits() -> Dataset:
 
 
 def scenario_for(dataset: Dataset) -> Scenario:
-    """About half the classes first, and the rest in up to five even tasks."""
+    """Return a scenario of about half the classes first, and the rest in up to five even tasks."""
     classes = len(dataset.classes)
     later = min(5, (classes - 1) // 2 or classes // 2, classes // 2)
     step = classes // 2 // later if later else 0
@@ -35,12 +38,12 @@ def scenario_for(dataset: Dataset) -> Scenario:
 
 
 def devices_for(dataset: Dataset) -> int:
-    """Up to 50, while each still gets about ten images of a class."""
+    """Return a number of devices, up to 50, at which each gets about ten images of a class."""
     return max(1, min(50, len(dataset.train) // len(dataset.classes) // 10))
 
 
 def extractor_for(dataset: Dataset) -> Path:
-    """The default int8 extractor, calibrated on training images and kept in the cache."""
+    """Return the default int8 extractor, calibrated on training images and kept in the cache."""
     images = dataset.train.images
     sample = list(images[:: -(-len(images) // _CALIBRATION_IMAGES)])
     content = version("fcil").encode() + b"".join(map(fingerprint, sample))

@@ -40,7 +40,10 @@ class Usage:
 
 
 class DeviceGroup:
-    """With `proxied`, each device's link can be cut; with `throttle`, it is really slowed too."""
+    """Some of a simulation's devices, which share a process.
+
+    With `proxied`, each device's link can be cut; with `throttle`, it is really slowed too.
+    """
 
     def __init__(
         self,
@@ -99,7 +102,7 @@ class DeviceGroup:
             proxy.set("cut" if number in absent else "up")
 
     def learn(self, given: dict[int, TaskFeatures]) -> None:
-        """Each device learns its features, and shares it if it is linked."""
+        """Have each device learn its features, and share them if it is linked."""
 
         def learn(number: int, device: Device) -> None:
             if own := given.get(number):

@@ -17,18 +17,26 @@ from fcil_fleet.simulation.worker_process import WorkerProcess
 from fcil_proto.arrays import Floats
 
 _IMAGES_FOR_A_PROCESS = 5000
-"""Devices take several times as long to learn this many as a process takes to start."""
+"""The images that justify a process.
+
+Devices take several times as long to learn this many as a process takes to start.
+"""
 _MOST_PROCESSES = 8
-"""Past this the one aggregator sets the pace, and more would only take memory."""
+"""The most child processes.
+
+Past this the one aggregator sets the pace, and more would only take memory.
+"""
 
 
 class Local:
+    """The engine that runs devices in this process, and the base of the other engines."""
+
     host = "127.0.0.1"
     """The address at which the devices can reach this process."""
     workers = 1
 
     def for_run(self, images: int) -> AbstractContextManager["Local"]:
-        """The engine for one run's devices, which are to learn this many images in all."""
+        """Return the engine for one run's devices, which are to learn this many images in all."""
         workers = min(_usable_cores(), images // _IMAGES_FOR_A_PROCESS, _MOST_PROCESSES)
         # A frozen app's executable is no Python interpreter.
         if workers < 2 or not sys.executable or getattr(sys, "frozen", False):
@@ -48,7 +56,10 @@ class Local:
 
 
 class Processes(Local):
-    """For one run. Each group of devices has a process, since threads would share one GIL."""
+    """An engine for one run, in child processes.
+
+    Each group of devices has a process, since threads would share one GIL.
+    """
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
@@ -78,7 +89,7 @@ class Processes(Local):
 
 
 class Ray(Local):
-    """Images travel as bytes, so the cluster needs fcil but not the data."""
+    """An engine on a Ray cluster. Images travel as bytes, so it needs fcil but not the data."""
 
     def __init__(self, ray: Any, *, is_local: bool) -> None:
         self._ray = ray
@@ -125,7 +136,10 @@ def _embed(model: bytes, images: list[ImageSource]) -> Floats:
 
 @contextlib.contextmanager
 def engine(ray_address: str | None) -> Iterator[Local]:
-    """`ray_address` is a cluster's, "local" to start one on loopback, or None for no Ray."""
+    """Give the engine to run on, for the length of the block.
+
+    `ray_address` is a cluster's, "local" to start one on loopback, or None for no Ray.
+    """
     if ray_address is None:
         yield Local()
         return

@@ -19,7 +19,9 @@ _RESULT_FIELDS = frozenset(Result.__struct_fields__)
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """`settings` are the aggregator's. With no `floor`, it is 1 for the paper's methods.
+    """The data, the scenario and the options of one simulated run.
+
+    `settings` are the aggregator's. With no `floor`, the floor is 1 for the paper's methods.
 
     A data set of vectors has no `extractor`. One that names its sites has a device for each.
     """
@@ -75,7 +77,7 @@ class Experiment:
             )
 
     def conditions(self) -> dict[str, Any]:
-        """The split, and each option or setting that was given and has no field in `Result`."""
+        """Return the split, and each given option or setting that has no field in `Result`."""
         found: dict[str, Any] = {"train_images": len(self.dataset.train)}
         found |= {"split": "by site"} if self.dataset.sites else {"alpha": self.alpha}
         apart = {*_RESULT_FIELDS, "settings", "teaching"}

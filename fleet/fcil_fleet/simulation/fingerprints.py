@@ -10,13 +10,22 @@ from fcil_edge.inference.images import FINGERPRINT_BYTES, ImageSource, fingerpri
 from fcil_proto.files import write_atomically
 
 _LEAST_FILES = 1000
-"""Fewer are read again, so that small lists do not litter the cache."""
+"""The fewest files whose fingerprints are cached.
+
+Fewer are read again, so that small lists do not litter the cache.
+"""
 _SETTLED_SECONDS = 10
-"""File times are coarse, so a file that has just changed could change again and not show it."""
+"""A file's times are trusted once they are this old.
+
+They are coarse, so a file that has just changed could change again and not show it.
+"""
 
 
 def fingerprints(images: Sequence[ImageSource], folder: Path) -> list[bytes]:
-    """Those of a long list of files are kept in `folder`, until any of the files changes."""
+    """Return each image's fingerprint.
+
+    Those of a long list of files are kept in `folder`, until any of the files changes.
+    """
     name = _listing_hash(images) if len(images) >= _LEAST_FILES else None
     file = folder / name if name else None
     kept = file.read_bytes() if file and file.exists() else b""
@@ -31,7 +40,10 @@ def fingerprints(images: Sequence[ImageSource], folder: Path) -> list[bytes]:
 
 
 def _listing_hash(images: Sequence[ImageSource]) -> str | None:
-    """Of each file's path, size and times, as git does. None if those cannot be relied on."""
+    """Hash each file's path, size and times, as git does.
+
+    Return None if those cannot be relied on.
+    """
     digest, settled = hashlib.sha256(), time.time() - _SETTLED_SECONDS
     for image in images:
         if not isinstance(image, str | os.PathLike):

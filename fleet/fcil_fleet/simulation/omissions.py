@@ -12,7 +12,7 @@ from fcil_learning.masking.batching import BATCH_DEVICES, BATCH_VIEWS
 def why_not_learned(
     name: str, devices: Sequence[Mapping[str, Progress]], floor: int, experiment: Experiment
 ) -> str:
-    """For a class that the last head lacks, from each device's progress."""
+    """Return why the last head lacks the class `name`, from each device's progress."""
     holders = [progress[name] for progress in devices if name in progress]
     reasons = sorted({item.reason for holder in holders for item in holder.left_out})
     if not holders:
@@ -30,7 +30,7 @@ def why_not_learned(
 
 
 def not_learned_notes(reasons: Mapping[str, str]) -> list[str]:
-    """A sentence for each reason. `reasons` is by class."""
+    """Return a sentence for each reason that classes were not learned. `reasons` is by class."""
     by_reason = defaultdict(list)
     for name, reason in reasons.items():
         by_reason[reason].append(name)

@@ -41,10 +41,11 @@ def reference_results(
     kind: Transform,
     sites: Sequence[str] = (),
 ) -> dict[str, Reference]:
-    """From raw features. `owned` has each device's rows of `train`; `sizes`, each task's classes.
+    """Score the two references, `central` and `alone`, from raw features.
 
-    With no transform, they are plain vectors, which each learner standardises for itself.
-    If the devices have names, in `sites`, every one of them is scored.
+    `owned` has each device's rows of `train`, and `sizes` each task's number of classes. With no
+    transform, the features are plain vectors, which each learner standardises for itself. If the
+    devices have names, in `sites`, every one of them is scored.
     """
     seen = transform(test.features, kind)
 
@@ -59,14 +60,14 @@ def reference_results(
 
 
 def _sample(owned: Sequence[Ints], values: int) -> list[Ints]:
-    """All devices or, if that would take long, the middle ones of equal bands by size."""
+    """Return all devices or, if that would take long, the middle ones of equal bands by size."""
     count = max(_LEAST_DEVICES, len(owned) * _ALONE_VALUES // values)
     by_size = np.argsort([len(rows) for rows in owned], kind="stable")
     return [owned[band[len(band) // 2]] for band in np.array_split(by_size, min(count, len(owned)))]
 
 
 def _logits(train: Labelled, rows: Ints, seen: Floats, kind: Transform) -> tuple[Ints, Floats]:
-    """For a learner with only these `rows`: its classes [C], and its logits [N, C] of `seen`."""
+    """Learn only these `rows`, and return the classes [C] and the logits [N, C] of `seen`."""
     shuffled = np.random.default_rng(0).permutation(np.sort(rows))
     labels = train.labels[shuffled]
     members = {int(label): shuffled[labels == label] for label in np.unique(labels)}

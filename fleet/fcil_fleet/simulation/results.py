@@ -16,7 +16,9 @@ _WORST_CASES = ("bytes_busiest_device", "modelled_seconds", "measured_seconds")
 
 
 class TaskResult(msgspec.Struct, omit_defaults=True):
-    """Accuracies are in percent. Bytes are those on the socket, averaged over all devices.
+    """The results of one task.
+
+    Accuracies are in percent. Bytes are those on the socket, averaged over all devices.
 
     An accuracy over no test image is NaN, which JSON has as null.
     """
@@ -60,9 +62,10 @@ class Reference(msgspec.Struct, omit_defaults=True):
 
 
 class Result(msgspec.Struct):
-    """`calibration_error` and `unknown_auroc` are percentages too.
+    """The results of one simulated run.
 
-    `conditions` holds the experiment's other options, as `Experiment.conditions` gives them.
+    The accuracies, `calibration_error` and `unknown_auroc` are percentages. `conditions` holds the
+    experiment's other options, as `Experiment.conditions` gives them.
     """
 
     method: str
@@ -85,21 +88,24 @@ class Result(msgspec.Struct):
     """How the teaching was not clean, as in "bursts of 10 frames"."""
     conditions: dict[str, Any] = {}
     references: dict[str, Reference] = {}
-    """`central` has all the data in one place, and `alone` is each device by itself."""
+    """The references: `central` has all the data in one place, and `alone` is each device alone."""
     extractor_download_seconds: float | None = None
     upgrade_download_bytes: int = 0
     upgrade_download_seconds: float | None = None
-    """The downloads' times are modelled, on the experiment's link."""
+    """The time to fetch the new extractor.
+
+    Both downloads' times are modelled, on the experiment's link.
+    """
     not_learned: dict[str, str] = {}
     """Why the last head lacks a class, by its name."""
     notes: list[str] = []
     """Sentences on what the data has that was not used, or not scored."""
     variant: str = ""
-    """What tells it from a method's other runs in one report, such as `masked`."""
+    """What tells this run from the method's other runs in one report, such as `masked`."""
 
     @property
     def title(self) -> str:
-        """Runs with one title differ only in their seeds."""
+        """The method and its variant. Runs with one title differ only in their seeds."""
         return f"{self.method} ({self.variant})" if self.variant else self.method
 
 
@@ -125,7 +131,7 @@ class TaskCost(NamedTuple):
 
 
 def task_costs(run: Result) -> dict[str, TaskCost]:
-    """Of the `first` task and, if there are more, of a `later` one."""
+    """Return the cost of the `first` task and, if there are more, of a `later` one."""
     return {
         stage: TaskCost(
             fmean(task.bytes for task in tasks),
@@ -139,13 +145,13 @@ def task_costs(run: Result) -> dict[str, TaskCost]:
 
 
 def by_method(runs: list[Result]) -> dict[str, list[Result]]:
-    """The runs of each title."""
+    """Group the runs by their title."""
     titles = dict.fromkeys(run.title for run in runs)
     return {title: [run for run in runs if run.title == title] for title in titles}
 
 
 def spread(runs: list[Result]) -> dict[str, dict[str, dict[str, float]]]:
-    """For each title, the `mean`, the `std` and the `max` of each figure over its seeds."""
+    """Return, for each title, the `mean`, the `std` and the `max` of each figure over its seeds."""
     summary = {}
     for title, own in by_method(runs).items():
         figures = [_figures(run) for run in own]
@@ -158,7 +164,10 @@ def over_seeds(values: list[float]) -> dict[str, float]:
 
 
 def reported(runs: list[Result]) -> dict[str, dict[str, float]]:
-    """As `spread`, with one value a figure: the worst of what is budgeted by, or else the mean."""
+    """Return one value for each figure of `spread`.
+
+    The value is the worst over the seeds for a figure that is budgeted by, and otherwise the mean.
+    """
     return {
         title: {
             key: values["max" if key.startswith(_WORST_CASES) else "mean"]
@@ -169,7 +178,7 @@ def reported(runs: list[Result]) -> dict[str, dict[str, float]]:
 
 
 def cost_key(field: str, stage: str) -> str:
-    """The name in `spread` of a field of `TaskCost`, such as `bytes_per_later_task`."""
+    """Return the name in `spread` of a field of `TaskCost`, such as `bytes_per_later_task`."""
     return f"{field}_per_{stage}_task"
 
 
@@ -189,7 +198,7 @@ def modelled_seconds(
     slowdowns: list[float],
     extraction: list[float],
 ) -> float:
-    """A task's time over `link`, from the usage at its start and after each of its three steps."""
+    """Model a task's time over `link`, from the usage at its start and after its three steps."""
     sharing, a_round, pulling = [], [], []
     for device, slowdown in enumerate(slowdowns):
         start, shared, trained, pulled = (mark[device] for mark in marks)

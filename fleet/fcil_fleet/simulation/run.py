@@ -38,7 +38,7 @@ _MOST_PUBLIC = 2000
 
 
 def _public_rows(images: int, rng: np.random.Generator) -> Ints:
-    """The training images that are set aside for whitening, and that no device gets."""
+    """Choose the training images that are set aside for whitening, and that no device gets."""
     count = min(_MOST_PUBLIC, max(images // 10, 2 * whitening.LEAST_IMAGES))
     if 2 * count > images:
         raise InputError(f"--epsilon sets {count} training images aside, and there are {images}.")
@@ -52,7 +52,10 @@ def simulate(
     material: ScenarioFeatures | None = None,
     references: dict[str, Reference] | None = None,
 ) -> Result:
-    """`references` are worked out unless given. Runs that differ only in method share them."""
+    """Run an experiment on a simulated fleet, and return its results.
+
+    `references` are worked out unless given. Runs that differ only in method share them.
+    """
     engine = engine or Local()
     material = material or ScenarioFeatures(experiment, engine, report)
     with contextlib.ExitStack() as stack:
@@ -71,7 +74,10 @@ def simulate(
 
 
 class Run:
-    """One fleet. An extra device, which learns nothing, fetches the extractor and each head."""
+    """One simulated fleet.
+
+    An extra device learns nothing, and fetches the extractor and each head.
+    """
 
     def __init__(
         self,
@@ -148,14 +154,14 @@ class Run:
         self._tasks: list[TaskResult] = []
         self._auroc: float | None = None
         self.cpu_seconds: list[float] = []
-        """For each task, the mean CPU time of a device, extraction apart."""
+        """The mean CPU time of a device in each task, extraction apart."""
 
     def _call(self, method: str, *arguments: Any) -> dict[int, Any]:
         answers = self._engine.call(self._groups, method, [arguments] * len(self._groups))
         return {device: item for answer in answers for device, item in (answer or {}).items()}
 
     def _downloaded(self) -> Download:
-        """All that the observer has fetched of extractor files so far."""
+        """Return all that the observer has fetched of extractor files so far."""
         traffic = self._observer.traffic
         moved = sum((traffic.by_kind.get(kind, Bytes()) for kind in ("fetch", "chunk")), Bytes())
         return Download(moved, traffic.messages.get("fetch", 0))
@@ -232,7 +238,10 @@ class Run:
         return scoring.score_by_task(self._truth, self._guesses.classes, sizes)
 
     def references(self) -> dict[str, Reference]:
-        """From the same lessons, as one frame of each image, under the last extractor."""
+        """Score the references on the same lessons.
+
+        They learn one frame of each image, under the last extractor.
+        """
         experiment, material, space = self._experiment, self._material, self._material.spaces[-1]
         features = material.train[space]
         if self._is_dim.any():

@@ -18,7 +18,7 @@ from fcil_proto.errors import InputError
 from fcil_proto.vectors import vector_space_id
 
 Report = Callable[[str, int, int], None]
-"""Is told a stage's name, how much of it is done, and how much there is."""
+"""A function that is told a stage's name, how much of it is done, and how much there is."""
 VECTORS = "simulation"
 """The name of the space, if the data is plain vectors."""
 
@@ -39,7 +39,7 @@ class ScenarioFeatures:
                 "use --validation."
             )
         self.notes = experiment.dataset.notes
-        """What the data has that is not used, or not scored."""
+        """Sentences on what the data has that is not used, or not scored."""
         if spare := sorted(set(experiment.dataset.classes) - set(self.names)):
             self.notes.append(f"Not used: {listed(spare)}, for which the scenario has no task.")
         if untested := sorted(set(self.names) - set(test.labels)):
@@ -68,14 +68,17 @@ class ScenarioFeatures:
         return np.array([index[label] for label in split.labels], int)
 
     def frames(self, space: str, rows: Ints, *, is_dim: bool, burst: int = 1) -> Floats:
-        """Features [N * burst, D] of these training images, or of test images after the last."""
+        """Return the features [N * burst, D] of the frames of the images at `rows`.
+
+        The training images are numbered first, and the test images after them.
+        """
         if burst == 1 and not is_dim:
             return self.train[space][rows]
         extractor = next(each for each in self.extractors if each.info.space == space)
         return filmed(extractor, [self._images[row] for row in rows], burst, is_dim=is_dim)
 
     def test_features(self, space: str, dim_rows: Ints) -> Floats:
-        """Of all test images, with those at `dim_rows` as a dim site sees them."""
+        """Return all test images' features, with those at `dim_rows` as a dim site sees them."""
         features = self.test[space]
         if len(dim_rows):
             features = features.copy()
@@ -83,7 +86,7 @@ class ScenarioFeatures:
         return features
 
     def source(self) -> str:
-        """What the features come from, as a report names it."""
+        """Return what the features come from, as a report names it."""
         if not self.extractors:
             return f"plain vectors of {self.train[self.spaces[0]].shape[1]} values"
         info = self.extractors[0].info

@@ -33,9 +33,9 @@ def guess(head: Head | None, features: Floats, names: list[str]) -> Guesses:
 
 
 def score_by_task(truth: Ints, guesses: Ints, sizes: Sequence[int]) -> Score:
-    """For the test images of tasks of these `sizes`. Classes are numbered in the tasks' order.
+    """Score guesses on the test images of tasks that have these `sizes`.
 
-    An accuracy over no test image is NaN.
+    Classes are numbered in the tasks' order. An accuracy over no test image is NaN.
     """
     tasks = np.searchsorted(np.cumsum(sizes), truth, "right")
     hits, images = (np.bincount(tasks, each, len(sizes)) for each in (guesses == truth, None))
@@ -45,7 +45,7 @@ def score_by_task(truth: Ints, guesses: Ints, sizes: Sequence[int]) -> Score:
 
 
 def accuracy_figures(scores: Sequence[Score]) -> dict[str, float]:
-    """Those of `summary`, with the accuracies that are NaN left out of its means."""
+    """Return the figures of `summary`, with the accuracies that are NaN left out of its means."""
     last, earlier = scores[-1], len(scores) - 1
     # With 0 for NaN, a task that has no test images adds nothing to the sum of the falls.
     zeroed = [score._replace(by_task=np.nan_to_num(score.by_task).tolist()) for score in scores]
@@ -59,7 +59,7 @@ def accuracy_figures(scores: Sequence[Score]) -> dict[str, float]:
 
 
 def unknown_auroc(head: Head, known: Floats, unknown: Floats) -> float:
-    """How well a device's novelty tells images of classes that it has not learned yet."""
+    """Return how well novelty tells images of classes not yet learned, as an AUROC in percent."""
     classifier = Classifier.of(head)
     samples = (rows[:: -(-len(rows) // _NOVELTY_SAMPLE)] for rows in (known, unknown))
     return auroc(*(np.array([p.novelty for p in classifier.predict(rows, 1)]) for rows in samples))

@@ -27,12 +27,12 @@ serve()
 """
 _EXIT_SECONDS = 10
 _ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_TOP_PAD_": str(64 * 2**20)}
-"""For glibc: the threads take turns with one heap, which keeps its pages between their arrays."""
+"""Settings for glibc: threads take turns with one heap, which keeps its pages between arrays."""
 _BROKEN_PIPE = (OSError, EOFError, pickle.UnpicklingError)
 
 
 class WorkerProcess:
-    """It starts at once and imports `kind`, so as to be ready for `make`.
+    """A child process that starts at once and imports `kind`, so as to be ready for `make`.
 
     The process ends with `close`, or as soon as this one does. It is given no time to tidy up, but
     `close` deletes its temporary files.
@@ -58,7 +58,10 @@ class WorkerProcess:
             raise
 
     def make(self, *arguments: Any) -> None:
-        """Have it hold `kind(*arguments)`, once and before any call. If that fails, calls do."""
+        """Have the child make `kind(*arguments)`, once and before any call.
+
+        If that fails, every call fails.
+        """
         self._send(arguments)
 
     def begin(self, method: str, *arguments: Any) -> None:
@@ -104,7 +107,10 @@ class WorkerProcess:
 
 
 def serve() -> None:
-    """The child's side. Calls run on a second thread, so that this one sees the parent go."""
+    """Serve calls, in the child.
+
+    They run on a second thread, so that this one sees the parent go.
+    """
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever the object's code reads or prints must not touch the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -132,7 +138,7 @@ def serve() -> None:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """`error` with its traceback as a note, or a plainer error if pickle cannot rebuild it."""
+    """Return `error` with its traceback as a note, or a plainer one if pickle cannot copy it."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:
