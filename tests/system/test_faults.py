@@ -1,7 +1,6 @@
 """Nothing lost and nothing counted twice, whatever is killed or cut. `--faults 1000` for more."""
 
 import asyncio
-import itertools
 import json
 import os
 import shutil
@@ -17,6 +16,7 @@ import numpy as np
 import psutil
 import psycopg
 import pytest
+from PIL import Image
 from websockets.exceptions import WebSocketException
 
 from fcil_aggregator.admin import backup, privacy
@@ -28,10 +28,11 @@ from fcil_fleet import Fleet
 from fcil_fleet.testing.child_process import AggregatorProcess, HelperProcess
 from fcil_fleet.testing.loop_thread import LoopThread
 from fcil_fleet.testing.proxy import FaultyProxy
+from fcil_fleet.testing.tiny import tiny_images
 from fcil_proto.joincode import host_and_port
 from fcil_proto.messages import Ready
 from raw_device import RawDevice
-from support import eventually, ledger_groups, write_classes
+from support import eventually, ledger_groups
 
 # As `fcil-edge learn` in a loop, on a folder that grows. It starts over whenever it is killed.
 APP = """
@@ -101,7 +102,7 @@ class TroubledFleet:
 
     def __init__(self, stack, folder, extractor, url, is_masked):
         self.folder, self.url, self.apps, self.copies = folder, url, {}, []
-        self.rng, self.seeds = np.random.default_rng(0), itertools.count()
+        self.rng, self.image_rng = np.random.default_rng(0), np.random.default_rng(1)
         alone = (Device(folder / f"judge-{n}", extractor=extractor) for n in range(DEVICES))
         self.judges = list(map(stack.enter_context, alone))
         self.loop = stack.enter_context(closing(LoopThread("proxies")))
@@ -156,13 +157,18 @@ class TroubledFleet:
 
     def write_distinct(self, n, name, labels):
         """No image repeats an earlier view, since such a one would rightly never be shared."""
-        while True:
-            folder = write_classes(self.folder / f"images-{n}" / name, labels, next(self.seeds))
-            files = sorted(folder.glob("*/*.png"))
-            result = self.judges[n].learn(files, [file.parent.name for file in files])
-            if not result.similar:
-                return folder
-            self.judges[n].undo(result.addition)
+        folder = self.folder / f"images-{n}" / name
+        for label, count in labels.items():
+            (folder / label).mkdir(parents=True)
+            while count:
+                file = folder / label / f"{count}.png"
+                Image.fromarray(tiny_images(label, 1, self.image_rng)[0]).save(file)
+                result = self.judges[n].learn(file, label)
+                if result.similar:
+                    self.judges[n].undo(result.addition)
+                else:
+                    count -= result.learned
+        return folder
 
     def step(self, number, fault):
         """A device gets 20 more images, and `fault` strikes while it shares them."""
