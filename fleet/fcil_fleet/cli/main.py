@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from fcil_fleet.cli import demo, evaluate, load, train
+from fcil_fleet.cli import demo, evaluate, load, samples, train
 from fcil_learning.methods.registry import METHOD_HELP, METHOD_NAMES, method_named
 from fcil_proto.commands.running import positive, run
 from fcil_proto.errors import InputError
@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("cost", _cost, "work out bytes and time, with no data"),
         ("load", load.add_arguments, "put an aggregator under many light devices"),
         ("train", _train, "train an extractor across a fleet, then learn the later tasks"),
+        ("samples", samples.add_arguments, "write scikit-learn's digits, for the tutorial"),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=summary))
     demo.add_command(commands)
