@@ -12,22 +12,19 @@ from fcil_proto.commands.running import positive
 if TYPE_CHECKING:
     from fcil_fleet.testing.fleet import Fleet
 
-_SUMMARY = "start a fleet of two devices: teach one from a camera, and watch the other learn"
 _NAMES = "Device A", "Device B"
 _SETTINGS = {"task_quiet": 0.5, "task_spacing": 1.0}
 """A new head about every second while someone records, so that the other tab keeps up."""
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser("demo", help=_SUMMARY, description=_SUMMARY)
-    parser.set_defaults(run=_run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--extractor", type=Path, metavar="FILE", help="(default: export ResNet-18)")
     add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
     add("--no-browser", action="store_true", help="print the links, but do not open them")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
     # Before the export, so that a missing extra is reported at once.

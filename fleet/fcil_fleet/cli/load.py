@@ -16,11 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tasks", type=positive, default=1, metavar="N", help="(default: 1)")
     add("--rounds", type=positive, metavar="N", help="of fedavg, with every device in each")
     add("--sync-only", action="store_true", help="each device connects only to share or to fetch")
-    add("--no-tls", action="store_true")
+    add("--no-tls", action="store_true", help="leave the links unencrypted")
     add("--restart", action="store_true", help="then kill the aggregator, and time the return")
     add("--database", metavar="URL", help="an empty PostgreSQL database to use")
     add("--json", action="store_true", help="print JSON")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

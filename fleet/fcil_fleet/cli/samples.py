@@ -16,10 +16,9 @@ _SIDE = 64
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder")
-    parser.set_defaults(run=_run)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     from fcil_fleet.simulation.defaults import digits
 
     folder: Path = arguments.folder
