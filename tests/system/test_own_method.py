@@ -10,6 +10,7 @@ import pytest
 
 from fcil_edge import Device
 from fcil_fleet import Fleet
+from fcil_fleet.cli.main import main
 from fcil_fleet.testing.child_process import AggregatorProcess
 from fcil_learning.methods import method_named
 from fcil_proto.errors import InputError, MethodError
@@ -142,3 +143,18 @@ def test_one_that_fails_ends_the_wait_and_loses_nothing(register, body, cause):
         with pytest.raises(MethodError, match=f"own_method.Own failed.*{cause}"):
             fleet.teach(0, "cat")
         assert len(ledger_groups(fleet.operator)["cat"]) == 2
+
+
+def test_one_that_fails_only_with_rounds_is_named_by_the_cost_estimate(register):
+    code = """
+class Own(Method):
+    has_rounds = True
+    def build(self, job):
+        if job.has_rounds:
+            yield 1 / 0
+        means = job.statistics.means
+        return Outcome(job.head(means, means[:, 0]))
+"""
+    register("own", code)
+    with pytest.raises(SystemExit, match=r"own_method.Own failed.*ZeroDivisionError"):
+        main(["cost", "--method", "own", "--classes", "10", "--features", "8"])

@@ -14,7 +14,16 @@ from fcil_fleet.capacity.dry_link import DryLink
 from fcil_fleet.capacity.scale_model import SPACE, ScaleModel
 from fcil_fleet.testing.links import LinkProfile, Phase
 from fcil_learning.methods import method_named
-from fcil_learning.methods.base import Arrays, Examples, Job, Method, Round, build_alone, resume
+from fcil_learning.methods.base import (
+    Arrays,
+    Examples,
+    Job,
+    Method,
+    Round,
+    build_alone,
+    resume,
+    start,
+)
 from fcil_proto import limits
 from fcil_proto.arrays import Array
 from fcil_proto.errors import InputError
@@ -138,12 +147,13 @@ def _train(
     """Run the method, with the first of `devices` in every round and the second in none."""
     member, listener = devices
     rounds: list[tuple[Phase, float]] = []
-    building = method.build(
+    building = start(
+        method,
         replace(
             job,
             options=replace(_SETTINGS.options(), epochs=1),
             is_late=lambda: sum(p.seconds(link) for p, _ in rounds) > _SETTINGS.rounds_time,
-        )
+        ),
     )
     update: Arrays = {}
     step = resume(building, None)
