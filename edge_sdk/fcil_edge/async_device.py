@@ -14,7 +14,7 @@ from fcil_edge.teaching.calls import EXTRACTOR_SECONDS
 from fcil_edge.teaching.results import Synced
 from fcil_edge.watching.async_events import async_events
 from fcil_edge.watching.looks import TimedFrame, WatchSource
-from fcil_edge.watching.steady import WatchEvent
+from fcil_edge.watching.steady import STEADY_SECONDS, WatchEvent
 from fcil_learning.predicting.classifier import Prediction
 from fcil_proto.errors import ImageError, InputError
 
@@ -95,6 +95,7 @@ class AsyncDevice:
         source: WatchSource | AsyncIterable[ImageSource | TimedFrame],
         fps: float = 10,
         *,
+        steady: float = STEADY_SECONDS,
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> AsyncGenerator[WatchEvent, None]:
@@ -103,7 +104,8 @@ class AsyncDevice:
         Cancelling the task, or closing the generator, lets go of the source.
         """
         return async_events(
-            source, lambda frames, is_left: self.device._watch(frames, fps, region, bgr, is_left)
+            source,
+            lambda frames, is_left: self.device._watch(frames, fps, steady, region, bgr, is_left),
         )
 
     async def share(self, timeout: float | None = 60) -> Synced:

@@ -10,7 +10,7 @@ from fcil_edge.inference.region import in_region
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import arguments, vector_space
 from fcil_edge.watching.looks import WatchSource, looks_at
-from fcil_edge.watching.steady import WatchEvent
+from fcil_edge.watching.steady import STEADY_SECONDS, SteadyAnswer, WatchEvent
 from fcil_edge.watching.watcher import Watcher
 from fcil_learning.predicting.classifier import Classifier, Prediction
 from fcil_proto.arrays import Floats
@@ -97,6 +97,7 @@ class Predicting(ABC):
         source: WatchSource,
         fps: float = 10,
         *,
+        steady: float = STEADY_SECONDS,
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> Generator[WatchEvent, None, None]:
@@ -111,6 +112,7 @@ class Predicting(ABC):
                 `video` extra, also a video file's path, a camera's number, or an RTSP or HTTP
                 stream's address.
             fps: How many frames a second there are, for frames that have no times.
+            steady: The seconds that an answer must last. Fewer catch quicker things, for more CPU.
             region: Watch only this part of each frame, as in `predict`.
             bgr: Arrays are in OpenCV's BGR order, not RGB.
 
@@ -124,10 +126,16 @@ class Predicting(ABC):
             MissingExtraError: The source needs PyAV, which is not installed.
             StateError: This object was closed before the call.
         """
-        return self._watch(source, fps, region, bgr, lambda: False)
+        return self._watch(source, fps, steady, region, bgr, lambda: False)
 
     def _watch(
-        self, source: object, fps: object, region: object, bgr: object, is_left: Callable[[], bool]
+        self,
+        source: object,
+        fps: object,
+        steady: object,
+        region: object,
+        bgr: object,
+        is_left: Callable[[], bool],
     ) -> Generator[WatchEvent, None, None]:
         def is_stopped() -> bool:
             return self._is_closed or is_left()
@@ -135,7 +143,9 @@ class Predicting(ABC):
         if self._is_closed:
             raise StateError(f"This {type(self).__name__} is closed.")
         watcher = Watcher(self._head_with_classes, self._extractor_of, arguments.region(region))
-        return watcher.events(looks_at(source, fps, bgr, is_stopped), is_stopped)
+        answer = SteadyAnswer(arguments.steady_seconds(steady))
+        looks = looks_at(source, fps, bgr, answer.interval, is_stopped)
+        return watcher.events(looks, answer, is_stopped)
 
     def _checked_rows(self, features: Any, space: str, head: Classifier) -> Floats:
         if not vector_name(space):

@@ -108,6 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     watch = command("watch", "print a line whenever a stream's steady answer changes")
     summary = "a video file, a camera's number, or an RTSP or HTTP address; or set FCIL_SOURCE"
     watch.add_argument("source", nargs="?", metavar="SOURCE", help=summary)
+    summary = "how long an answer must last (default: 0.8)"
+    watch.add_argument("--steady", type=float, default=0.8, metavar="SECONDS", help=summary)
     for seeing in learn, correct, unlearn, predict, calibrate, evaluate, watch:
         seeing.add_argument(
             "--region",

@@ -51,9 +51,8 @@ def watch(arguments: Namespace) -> None:
     with _open(arguments) as predictor:
         if not predictor.classes:
             note("No class is known yet, so nothing is named until one is.")
-        for event in predictor.watch(
-            int(name) if name.isdecimal() else name, region=arguments.region
-        ):
+        source = int(name) if name.isdecimal() else name
+        for event in predictor.watch(source, steady=arguments.steady, region=arguments.region):
             answer = "unknown" if event.unknown else f"{event.label} {event.score:.0%}"
             line = json.dumps(asdict(event)) if arguments.json else f"{event.time:.1f} s: {answer}"
             print(printable(line), flush=True)

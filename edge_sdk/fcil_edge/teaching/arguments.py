@@ -55,6 +55,12 @@ def frame_rate(value: object) -> float:
     raise InputError(f"fps must be a number of frames a second above 0, not {_shown(value)}.")
 
 
+def steady_seconds(value: object) -> float:
+    if isinstance(value, numbers.Real) and not value < 0.1 and value <= 10:
+        return float(value)
+    raise InputError(f"steady must be from 0.1 to 10 seconds, not {_shown(value)}.")
+
+
 def region(value: Any) -> Region | None:
     if value is None:
         return None

@@ -9,7 +9,9 @@ from fcil_learning.predicting.classifier import Prediction
 from fcil_learning.predicting.unknown import UNKNOWN_ABOVE
 
 STEADY_SECONDS = 0.8
-"""An answer counts once it has lasted this long. Set by benchmarks/watching.py."""
+"""By default, an answer counts once it has lasted this long. Set by benchmarks/watching.py."""
+_LOOKS = 4
+"""So many more looks confirm an answer. Twice as many cost more, and gave the same events."""
 _NOVELTY_MARGIN = 0.5
 """To end the answer in force, novelty must cross its limit by this many standard deviations.
 Otherwise a thing that is near the limit gives an event each time it stirs. Set likewise."""
@@ -41,7 +43,10 @@ class _Look(NamedTuple):
 class SteadyAnswer:
     """Turns a prediction for each look into an event for each change."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = STEADY_SECONDS) -> None:
+        self._seconds = seconds
+        self.interval = seconds / _LOOKS
+        """The seconds that it wants between looks."""
         self._run: deque[_Look] = deque()
         """The latest looks that gave one answer, back to the last that is old enough."""
         self._announced: _Look | None = None
@@ -52,7 +57,7 @@ class SteadyAnswer:
         if run and run[-1].answer != look.answer:
             run.clear()
         run.append(look)
-        old_enough = time - STEADY_SECONDS + _ROUNDING_SECONDS
+        old_enough = time - self._seconds + _ROUNDING_SECONDS
         while len(run) > 1 and run[1].time <= old_enough:
             run.popleft()
         if run[0].time > old_enough or (self._announced and self._announced.answer == look.answer):

@@ -43,10 +43,10 @@ class Watcher:
         """What a head made of the last features."""
 
     def events(
-        self, looks: Looks, is_stopped: Callable[[], bool]
+        self, looks: Looks, steady: SteadyAnswer, is_stopped: Callable[[], bool]
     ) -> Generator[WatchEvent, None, None]:
         """Frames pass unnamed while no class is known, which is an error only if all of them do."""
-        steady, no_classes = SteadyAnswer(), None
+        no_classes = None
         with closing(looks):
             for time, image in looks:
                 if is_stopped():

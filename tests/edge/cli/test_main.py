@@ -60,7 +60,7 @@ def test_a_clip_is_learned_and_a_region_is_watched(edge, monkeypatch):
         ("dog", False, 1.8),
     ]
     monkeypatch.setenv("FCIL_SOURCE", "belt.mp4")
-    assert edge("watch --region 0 0 0.5 1").startswith("0.8 s: dog ")
+    assert edge("watch --region 0 0 0.5 1 --steady 0.4").startswith("0.4 s: dog ")
     Image.fromarray(frames[0]).save("frame.png")
     assert "frame.png: cat" in edge("predict frame.png --region 0.5 0 1 1")
 

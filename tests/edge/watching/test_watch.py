@@ -39,6 +39,12 @@ def test_each_steady_answer_is_one_event_and_a_glimpse_is_none(device, fps):
     assert events[0].score == pytest.approx(device.predict(scene("cat")).score)
 
 
+def test_the_app_says_how_long_an_answer_must_last(device):
+    frames = story(("cat", 3), ("dog", 0.4), ("cat", 1), ("dog", 1), fps=30)
+    assert answers(device.watch(frames, 30, steady=0.2)) == ["cat", "dog", "cat", "dog"]
+    assert answers(device.watch(frames, 30, steady=2)) == ["cat"]
+
+
 def test_frames_may_have_times_and_be_any_kind_of_image(device):
     Image.fromarray(scene("dog")).save(file := io.BytesIO(), "PNG")
     cat = scene("cat")[..., ::-1]

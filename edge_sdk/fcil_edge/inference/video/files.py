@@ -25,8 +25,8 @@ _ROUNDING_SECONDS = 0.002
 """Matroska keeps times in milliseconds."""
 _SHORTFALL_SECONDS = 0.25
 """Whole files' headers overstate their length a little, as by the padding of their sound."""
-_MOST_HELD_SECONDS = 2.0
-"""A frame that a file shows for longer is repeated only so long, which bounds the work."""
+_MOST_REPEATS = 8
+"""A frame that a file shows for long is given only so many times, which bounds the work."""
 
 
 class VideoFile:
@@ -45,7 +45,9 @@ class VideoFile:
             for frame, start, end in _shown(_packets(container, stream), stream):
                 tick = max(tick, math.ceil((start - _ROUNDING_SECONDS) / interval))
                 pixels = None
-                while tick * interval < min(end, start + _MOST_HELD_SECONDS) - _ROUNDING_SECONDS:
+                while (
+                    tick * interval < min(end, start + _MOST_REPEATS * interval) - _ROUNDING_SECONDS
+                ):
                     pixels = converter.pixels(frame) if pixels is None else pixels
                     yield round(tick * interval, 6), pixels
                     tick += 1
