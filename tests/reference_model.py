@@ -90,6 +90,13 @@ class ModelDevice:
             self.chosen.pop(label, None)
         self.relabel(self.of_class(label), None)
 
+    def leave(self, withdraw):
+        """The next sync tells a fleet of each group that may still be sent."""
+        for group in self.groups:
+            group.told = None
+            if withdraw:
+                group.removed_as = None
+
     # What follows from them
 
     def may_send(self, group, label):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         Doubt,
         Learned,
         LearnError,
+        Left,
         LeftOut,
         Progress,
         SharingSet,
@@ -58,6 +59,7 @@ __all__ = [
     "InputError",
     "LearnError",
     "Learned",
+    "Left",
     "LeftOut",
     "MissingExtraError",
     "NoClassesError",
@@ -85,7 +87,7 @@ _MODULES = {
 } | dict.fromkeys(
     [
         *("Addition", "Calibrated", "ChangeError", "Changed", "Doubt", "LearnError", "Learned"),
-        *("LeftOut", "Progress", "SharingSet", "Synced", "Withdrawal"),
+        *("Left", "LeftOut", "Progress", "SharingSet", "Synced", "Withdrawal"),
     ],
     "fcil_edge.teaching.results",
 )

@@ -67,6 +67,7 @@ class AsyncDevice:
     relabel = _threaded(Device.relabel)
     calibrate = _threaded(Device.calibrate)
     calibrate_features = _threaded(Device.calibrate_features)
+    leave = _threaded(Device.leave)
     progress = _threaded(Device.progress)
     predict = _threaded(Device.predict)
     predict_features = _threaded(Device.predict_features)

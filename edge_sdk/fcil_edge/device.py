@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from fcil_edge.inference.providers import Provider
 from fcil_edge.predicting import Predicting
 from fcil_edge.storage.extractor_cache import ExtractorCache, ExtractorSource
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.sync import greeting
+from fcil_edge.sync import greeting, leaving
 from fcil_edge.sync.budget import Account, Budget
 from fcil_edge.sync.consent import Consent, use_helper
 from fcil_edge.sync.events import Goal
@@ -25,7 +27,7 @@ from fcil_edge.teaching import arguments, calibration, progress, vector_space
 from fcil_edge.teaching.calls import EXTRACTOR_SECONDS, Images, Labels, TeachingCalls
 from fcil_edge.teaching.frames import FrameSource
 from fcil_edge.teaching.live_classifier import LiveClassifier
-from fcil_edge.teaching.results import Calibrated, Synced
+from fcil_edge.teaching.results import Calibrated, Left, Synced
 from fcil_edge.teaching.teacher import Teacher
 from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.errors import InputError, SyncError
@@ -132,9 +134,11 @@ class Device(TeachingCalls, Predicting):
             outbox = StoredOutbox(store, classifier, self._teacher.released, choices)
             member = StoredMember(store, extractors, classifier, outbox, self._rounds, consent)
             self._meter = Account(budget, store) if budget else Meter()
-            self._worker = Worker(
-                member, self._rounds, wanted, self._meter, on_head, background=background
+            self._member, self._leaving = member, threading.Lock()
+            self._new_worker = partial(
+                Worker, member, self._rounds, wanted, self._meter, on_head, background=background
             )
+            self._worker = self._new_worker()
         except BaseException:
             store.close()
             raise
@@ -228,6 +232,35 @@ class Device(TeachingCalls, Predicting):
         """
         self._live_worker().wait_for(Goal.SYNC, arguments.time_limit(timeout))
         return self.counts
+
+    def leave(self, withdraw: bool = False, *, timeout: float | None = 60) -> Left:
+        """Leave the fleet, keeping all that was taught here, but not the fleet's head.
+
+        Open the folder again with a join code to bring that to another fleet of the same space.
+
+        Args:
+            withdraw: First take all that this device shared out of the fleet's heads.
+            timeout: In seconds, for the fleet to take withdrawals and corrections, or None.
+
+        Returns:
+            What the fleet keeps, and what was withdrawn.
+
+        Raises:
+            SyncError: Only with `withdraw`: the fleet did not answer in time, or refused. The
+                device is still a member, and its next link offers its groups again.
+            InputError: It has joined no fleet.
+        """
+        withdraw, limit = arguments.flag("withdraw", withdraw), arguments.time_limit(timeout)
+        with self._leaving:
+            worker = self._live_worker()
+            if not self.has_fleet:
+                raise InputError("This device has joined no fleet, so it has none to leave.")
+            try:
+                return leaving.leave(self._store, self._member, worker, withdraw, limit)
+            finally:
+                self._classifier.invalidate()
+                if self._store.is_open:
+                    self._worker = self._new_worker()
 
     def _live_worker(self) -> Worker:
         self._store.check_open()

@@ -10,7 +10,7 @@ from fcil_aggregator.store import classes
 from fcil_fleet.testing.fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
 from reference_model import FLOOR, STRICTEST_FIRST, ModelDevice, count_views
-from support import samples
+from support import let_days_pass, samples
 
 THINGS = "cat", "owl"
 LABELS = [f"{thing} {letter}" for thing in THINGS for letter in "abc"]
@@ -154,6 +154,7 @@ class Run:
         self.apps = [App(fleet, number, self.rng, self.log) for number in range(3)]
         self.merged = {}
         """The class that each merged label is in."""
+        self.blocked = set()
 
     def name_of(self, label):
         return self.name_of(self.merged[label]) if label in self.merged else label
@@ -162,8 +163,8 @@ class Run:
         found = Counter()
         for app in self.apps:
             for label, count in app.model.in_fleets_head().items():
-                found[self.name_of(label)] += count
-        return found
+                found[self.name_of(label)] += count * (self.name_of(label) not in self.blocked)
+        return +found
 
     def samples(self):
         return +Counter({k: n for k, n in samples(self.fleet).items() if k in LABELS})
@@ -215,6 +216,61 @@ class Run:
             self.sync()
             self.check()
         return app.number
+
+    def drop_old_tasks(self):
+        """Only what the newest task brings is left."""
+        app, operator = self.rng.choice(self.apps), self.fleet.operator
+        by_task = self.rng.random() < 0.5
+        older = {"before_task": self.fleet.status().task} if by_task else {"older_than": "1d"}
+        old = [group for own in self.apps for group in own.model.groups]
+        let_days_pass(operator, 2)
+        app.act("learn")
+        self.sync()
+        for command, is_dropped in (operator.drop, True), (operator.accept, False):
+            command(**older)
+            for group in old:
+                group.is_dropped = is_dropped
+            self.sync()
+            self.check()
+        return older
+
+    def block_and_unblock(self):
+        name = self.name_of(self.rng.choice(LABELS))
+        self.fleet.operator.block_class(name)
+        self.blocked = {name}
+        self.sync()
+        for app in self.apps:
+            app.act("learn", "relabel")
+        self.sync()
+        self.check()
+        self.fleet.operator.unblock_class(name)
+        self.blocked = set()
+        return name
+
+    def leave_and_return(self):
+        app, withdraw = self.rng.choice(self.apps), self.rng.random() < 0.5
+        shared = app.device.counts.shared
+        left = app.device.leave(withdraw)
+        assert (left.shared, left.withdrawn) == ((0, shared) if withdraw else (shared, 0))
+        app.model.leave(withdraw)
+        if app.model.labels():
+            self.rng.choice([app.undo, app.unlearn])()
+        address = self.fleet.wires[app.number].address
+        self.fleet.restart_device(app.number, self.fleet.operator.invite(address))
+        return app.number, withdraw
+
+    def move_to(self, other):
+        """Every device leaves for a plain fleet, which has nothing of this one's word."""
+        expected = Counter()
+        for app in self.apps:
+            app.device.leave()
+            app.model.leave(withdraw=False)
+            for group in [] if app.model.is_masked else app.model.groups:
+                if label := app.model.wanted(group):
+                    expected[label] += len(group.photos)
+            options = {"allow": ["floor", "fclpf-warm"], "helper": "", "extractor": None}
+            self.fleet.restart_device(app.number, other.operator.invite(), **options).share()
+        assert samples(other) == expected
 
     def restart(self):
         self.fleet.restart_aggregator()
@@ -271,7 +327,10 @@ class Run:
 
     def check_predictions(self, app, in_fleet):
         known = set(app.device.classes).intersection(LABELS)
-        assert not {*in_fleet, *map(self.name_of, app.model.never_shared())} - known, app.number
+        own = set(map(self.name_of, app.model.never_shared())) - self.blocked
+        assert not {*in_fleet, *own} - known, app.number
+        private = {label for label, chosen in app.model.chosen.items() if chosen == "private"}
+        assert known & self.blocked <= set(map(self.name_of, private)), app.number
         assert not known - {*in_fleet, *map(self.name_of, app.model.labels())}, app.number
         for thing in set(map(thing_of, known)):
             named = app.device.predict_all(images(thing, 5, seed=1), classes=known)
@@ -282,6 +341,7 @@ class Run:
 def test_any_sequence_of_calls_and_commands_keeps_the_promises(privacy, sequence, monkeypatch):
     monkeypatch.setattr("fcil_aggregator.store.snapshot.PIECE_VIEWS", 2 * FLOOR)  # One for a set.
     commands = ["merge", "merge", "split", "remove", "drop_and_accept", "restart", "restore"]
+    commands += "drop_old_tasks", "block_and_unblock", "leave_and_return"
     # Classes of one thing would be disputed, and set aside.
     with Fleet(3, privacy=privacy, settings={"defence": False}, background=False) as fleet:
         run = Run(fleet, sequence)
@@ -296,5 +356,8 @@ def test_any_sequence_of_calls_and_commands_keeps_the_promises(privacy, sequence
                 run.log.append(("operator", command, getattr(run, command)()))
                 run.sync()
                 run.check()
+            file = fleet.folder / ("new.onnx" if fleet[0].head.dim == 80 else "tiny.onnx")
+            with Fleet(0, extractor=file, settings={"defence": False}) as other:
+                run.move_to(other)
         finally:
             print(*run.log, sep="\n")

@@ -14,7 +14,7 @@ from fcil_proto.commands.running import positive, run
 _MODULES = {
     "teaching": (
         *("learn", "correct", "unlearn", "set_sharing", "rename_class", "undo", "relabel"),
-        *("sync", "calibrate"),
+        *("sync", "leave", "calibrate"),
     ),
     "listing": ("progress", "additions"),
     "predicting": ("predict", "evaluate", "watch"),
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             privacy_options.add_to(sub)
         if online or name == "progress":
             add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
-        if online and name != "sync":
+        if online and name not in ("sync", "leave"):
             add("--offline", action="store_true", help="do not sync")
         return sub
 
@@ -95,6 +95,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     command("additions", "list what each of the latest calls of `learn` brought")
     command("progress", "list the classes taught here, their sharing, and what each still needs")
     command("sync", "share what is held, and fetch the fleet's head", online=True)
+    summary = "leave the fleet, keeping all that was taught here; `sync --join` then joins another"
+    add = command("leave", summary, online=True).add_argument
+    add("--withdraw", action="store_true", help="first take it all out of the fleet's heads")
     predict = command("predict", "name images, offline")
     predict.add_argument("paths", nargs="+", **paths)
     predict.add_argument("--top", type=positive, default=1, metavar="K", help="labels to give")

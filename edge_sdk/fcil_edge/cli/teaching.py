@@ -180,6 +180,24 @@ def sync(arguments: Namespace) -> None:
         _print_counts(counts, arguments.floor)
 
 
+def leave(arguments: Namespace) -> None:
+    existing_state(arguments.state)
+    with _open(arguments) as device:
+        left = device.leave(arguments.withdraw, timeout=arguments.timeout)
+    if arguments.json:
+        print(json.dumps(asdict(left)))
+        return
+    what = f"has given up {left.withdrawn}" if arguments.withdraw else f"keeps {left.shared}"
+    print(f"The device has left its fleet, which {what} images from here.")
+    for item in left.withdrawing:
+        print(
+            printable(
+                f"{item.name}: the fleet could not be reached, so it also keeps {item.images} "
+                "images that were taken back. Its operator can `drop` or `forget` them."
+            )
+        )
+
+
 def _print_counts(counts: Synced, floor: int) -> None:
     line = f"The fleet has {counts.classes} classes and {counts.shared} images from here"
     if waiting := counts.held - sum(i.images for i in counts.left_out if i.reason == "no_room"):

@@ -59,6 +59,10 @@ def delete(db: sqlite3.Connection, number: int) -> None:
     db.execute("DELETE FROM entries WHERE number = ?", (number,))
 
 
+def delete_all(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM entries")
+
+
 def last_task(db: sqlite3.Connection) -> int | None:
     """The latest task that holds an entry from this device."""
     query = "SELECT max(task) FROM entries WHERE stage = ?"

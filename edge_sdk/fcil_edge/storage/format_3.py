@@ -205,7 +205,7 @@ class _Mover:
         db.execute(
             "INSERT INTO groups VALUES (?, ?, ?, ?, 0, ?, ?, ?, EXISTS (SELECT 1 FROM parts "
             "JOIN old_sums USING (id) WHERE group_number = ? AND pool IS NOT NULL), "
-            "?, ?, ?, ?, ?, ?)",
+            "?, ?, ?, ?, ?, ?, 0)",
             (
                 *(group[name] for name in ("number", "id", "views", "images", "space", "guesses")),
                 piece and self._piece(group, piece),

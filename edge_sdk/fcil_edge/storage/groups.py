@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from fcil_edge.storage import records
-from fcil_edge.storage.queries import column, rows_among, scalar
+from fcil_edge.storage.queries import column, rows_among
 from fcil_edge.storage.records import GroupState, StoredPiece
 from fcil_edge.storage.vectors import Owner
 
@@ -38,6 +38,8 @@ class Group(NamedTuple):
     """That of its last acknowledged entry."""
     former_class: str | None = None
     """The class in which the device's head has it, if it has left that since."""
+    is_away: bool = False
+    """It was made before a `leave`, and the device's present fleet, if any, is not to have it."""
 
     @property
     def guesses(self) -> dict[str, int]:
@@ -69,7 +71,8 @@ def update(db: sqlite3.Connection, changed: Iterable[Group]) -> None:
     """Store all that can change."""
     db.executemany(
         "UPDATE groups SET space = ?, guesses = ?, piece = ?, has_features = ?, wanted = ?, "
-        "told = ?, state = ?, revision = ?, task = ?, former_class = ? WHERE number = ?",
+        "told = ?, state = ?, revision = ?, task = ?, former_class = ?, is_away = ? "
+        "WHERE number = ?",
         ((*group[Group._fields.index("space") :], group.number) for group in changed),
     )
 
@@ -138,8 +141,26 @@ def delete_features(db: sqlite3.Connection, numbers: Sequence[int]) -> None:
     rows_among(db, "UPDATE groups SET has_features = 0 WHERE number IN ({})", numbers)
 
 
-def has_pieces(db: sqlite3.Connection) -> bool:
-    return bool(scalar(db, "SELECT 1 FROM groups WHERE piece IS NOT NULL LIMIT 1"))
+def has_pieces(db: sqlite3.Connection, membership: int) -> bool:
+    packed = db.execute("SELECT piece FROM groups WHERE piece IS NOT NULL")
+    return any(records.decode(data, StoredPiece).membership == membership for (data,) in packed)
+
+
+def all_numbers(db: sqlite3.Connection) -> list[int]:
+    return column(db, "SELECT number FROM groups")
+
+
+def put_all_away(db: sqlite3.Connection) -> None:
+    db.execute("UPDATE groups SET is_away = 1")
+
+
+def forget_the_fleet(db: sqlite3.Connection) -> None:
+    """No group has been told to any fleet, or has scores that its head gave."""
+    db.execute(
+        "UPDATE groups SET told = NULL, task = NULL, former_class = NULL, guesses = NULL, "
+        "state = CASE state WHEN :abandoned THEN state ELSE :stored END",
+        {"abandoned": GroupState.ABANDONED, "stored": GroupState.STORED},
+    )
 
 
 def forget_former_classes(db: sqlite3.Connection, head_tasks: int) -> None:

@@ -119,6 +119,10 @@ class Identity(Record, frozen=True):
     helper: StoredHelper | None = None
     name: str = ""
     """What the operator sees it as."""
+    membership: int = 0
+    """Fleets are numbered in the order in which the device first joined them."""
+    former: tuple["Identity", ...] = ()
+    """By membership, who it was in each fleet that it has left. It is the same if it returns."""
 
     def __repr__(self) -> str:
         return "Identity(...)"
@@ -127,6 +131,11 @@ class Identity(Record, frozen=True):
     def next_code(self) -> StoredCode | None:
         """The code for the next link, or None if the device has no fleet."""
         return self.offered or self.code
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether its fleet is one that it has left before."""
+        return self.membership < len(self.former)
 
     @property
     def strictest_epsilon(self) -> float | None:
@@ -172,6 +181,10 @@ class FleetRecord(Record, frozen=True):
     blocked: frozenset[str] = frozenset()
     """The `name_key` of each name that the operator keeps out."""
     held_back: str = ""
+    is_arriving: bool = False
+    """After `leave`: the next plan decides which of the groups that are away the fleet gets."""
+    takes_earlier_groups: bool = False
+    """Whether the fleet that it has arrived in is a plain one."""
     vector_length: int | None = None
     """For plain vectors, once it is known."""
     scales: dict[str, float] = {}
@@ -225,6 +238,8 @@ class StoredPiece(Record, frozen=True, array_like=True):
     """The sum of its views, in fixed point and not yet masked. None while one is unlearned."""
     name: str
     """The name that it was last sealed with."""
+    membership: int = 0
+    """That of the fleet which it was made for, and which alone may have it."""
 
 
 class StoredMap(Record, frozen=True):

@@ -47,7 +47,7 @@ CREATE TABLE groups (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL, views INTEGER NOT NULL,
     images INTEGER NOT NULL, is_open INTEGER NOT NULL, space TEXT NOT NULL, guesses BLOB,
     piece BLOB, has_features INTEGER NOT NULL, wanted TEXT, told TEXT, state INTEGER NOT NULL,
-    revision INTEGER NOT NULL, task INTEGER, former_class TEXT);
+    revision INTEGER NOT NULL, task INTEGER, former_class TEXT, is_away INTEGER NOT NULL);
 CREATE INDEX groups_by_id ON groups (id);
 CREATE INDEX sampled_groups ON groups (wanted, (number * 2654435761 & 4294967295));
 CREATE INDEX groups_by_state ON groups (state, task);

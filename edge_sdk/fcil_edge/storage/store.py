@@ -77,6 +77,11 @@ class DeviceStore(Database):
             self.save_fleet(msgspec.structs.replace(self.fleet, space=head.space))
             self.after_commit(partial(setattr, self, "head", head))
 
+    def delete_head(self) -> None:
+        with self.transaction() as db:
+            records.write(db, "head", b"")
+            self.after_commit(partial(setattr, self, "head", None))
+
     @property
     def usable_head(self) -> Head | None:
         """The fleet's head, if it has classes and is for the device's feature space."""

@@ -60,6 +60,10 @@ def clear(db: sqlite3.Connection, numbers: Iterable[int], reason: str | None = N
     rows_among(db, query, numbers, reason)
 
 
+def delete_all(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM verdicts")
+
+
 def images_left_out(db: sqlite3.Connection) -> list[tuple[str, str, str, int]]:
     """(class, reason, detail, images). A verdict holds only for the class that it was given for."""
     query = (

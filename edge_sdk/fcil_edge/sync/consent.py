@@ -119,7 +119,8 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
         return
     with store.transaction() as db:
         # Each helper would unmask the same piece once.
-        if groups.has_pieces(db) and (earlier is None or helper.key != earlier.key):
+        is_another = earlier is None or helper.key != earlier.key
+        if is_another and groups.has_pieces(db, store.identity.membership):
             raise InputError(
                 "This device has sent pieces to another helper. Give it a code from that one, or "
                 "use a new state folder."

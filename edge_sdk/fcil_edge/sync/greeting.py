@@ -10,7 +10,9 @@ from fcil_proto.errors import InputError, RefusedError
 from fcil_proto.joincode import JoinCode, to_url
 from fcil_proto.messages import MASKED_SUMS, Credential, Hello, Refusal, Welcome
 
-_OTHER_FLEET = "This device belongs to another fleet. Use a new state folder for this one."
+_OTHER_FLEET = (
+    "This device belongs to another fleet. To move it, call `leave` or run `fcil-edge leave`."
+)
 
 
 def with_code(identity: Identity, join: str | None, address: str | None) -> Identity:
@@ -21,10 +23,10 @@ def with_code(identity: Identity, join: str | None, address: str | None) -> Iden
         if code_hash != identity.code_hash:
             offered = StoredCode(code.url, code.secret, code.authority, code.hostname, code.fleet)
             identity = replace(identity, offered=offered, code_hash=code_hash)
-            # A member keeps its pins: a new code is no way for an aggregator to get more.
-            if not (identity.code and identity.pins):
-                pins = Pins(code.method, code.is_masked, code.epsilon) if code.method else None
-                identity = replace(identity, pins=pins)
+            if not (identity.code and identity.pins):  # A member keeps its pins.
+                identity = replace(identity, pins=_pins_with(identity, code))
+            if identity.code is None:
+                identity = _as_before(identity, offered)
     if not address:
         return identity
     known = identity.next_code
@@ -32,6 +34,50 @@ def with_code(identity: Identity, join: str | None, address: str | None) -> Iden
         raise InputError("This device has joined no fleet, so it needs a join code too.")
     moved = replace(known, url=to_url(address, urlsplit(known.url).scheme))
     return replace(identity, offered=moved) if identity.offered else replace(identity, code=moved)
+
+
+def _pins_with(identity: Identity, code: JoinCode) -> Pins | None:
+    """After `leave` a code can only tighten them: it is no way for an aggregator to get more."""
+    pins = identity.pins if identity.former else None
+    if pins is None:
+        return Pins(code.method, code.is_masked, code.epsilon) if code.method else None
+    epsilon = min(filter(None, (pins.epsilon, code.epsilon)), default=None)
+    return Pins(pins.method, pins.is_masked or code.is_masked, epsilon)
+
+
+def _as_before(identity: Identity, offered: StoredCode) -> Identity:
+    """A device that returns to a fleet is the member that it was, so nothing counts twice."""
+    for former in identity.former:
+        if former.code and _is_same_fleet(former.code, offered):
+            return _as_member(identity, former)
+    return identity
+
+
+def _as_member(identity: Identity, member: Identity) -> Identity:
+    return replace(
+        identity,
+        credential=member.credential,
+        token=member.token,
+        next_token=member.next_token,
+        parent=member.parent,
+        connections=member.connections,
+        code=member.code,
+        authority=member.authority,
+        helper=member.helper,
+        membership=member.membership,
+    )
+
+
+def having_left(identity: Identity, new: Identity) -> Identity:
+    """With the credential of `new`, and no fleet. Its pins and its helper code stay.
+
+    So does the hash of the last join code, which may still be in the app's environment.
+    """
+    former, number = list(identity.former), identity.membership
+    if identity.code:
+        former[number : number + 1] = [replace(identity, offered=None, former=())]
+    stranger = replace(new, helper=identity.helper, membership=len(former))
+    return replace(_as_member(identity, stranger), offered=None, former=tuple(former))
 
 
 def next_code(identity: Identity) -> JoinCode:
@@ -49,15 +95,21 @@ def check_same_fleet(identity: Identity) -> None:
 
     Its credential must go to no other. Where an id is lacking, the address or the authority tells.
     """
-    known, offered = identity.code, identity.offered
-    if known is None or offered is None:
-        return
-    if known.fleet and offered.fleet:
-        is_same = known.fleet == offered.fleet
-    else:
-        is_same = known.url == offered.url or b"" != known.authority == offered.authority
-    if not is_same:
+    if without_foreign_code(identity) != identity:
         raise RefusedError("unauthorised", _OTHER_FLEET)
+
+
+def without_foreign_code(identity: Identity) -> Identity:
+    """As if a member had not been given a code of another fleet."""
+    known, offered = identity.code, identity.offered
+    is_foreign = known and offered and not _is_same_fleet(known, offered)
+    return replace(identity, offered=None, code_hash=b"") if is_foreign else identity
+
+
+def _is_same_fleet(known: StoredCode, offered: StoredCode) -> bool:
+    if known.fleet and offered.fleet:
+        return known.fleet == offered.fleet
+    return known.url == offered.url or b"" != known.authority == offered.authority
 
 
 def hello(identity: Identity, receipt: bytes, have: bytes, features: tuple[str, ...]) -> Hello:

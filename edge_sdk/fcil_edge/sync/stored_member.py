@@ -11,7 +11,7 @@ from fcil_edge.sync.consent import Consent
 from fcil_edge.sync.member import Equipment
 from fcil_edge.sync.rounds import Rounds
 from fcil_edge.sync.stored_outbox import StoredOutbox
-from fcil_edge.teaching import standing, vector_space
+from fcil_edge.teaching import moving, standing, vector_space
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_proto.errors import ExtractorError, ProtocolError
 from fcil_proto.head import Head
@@ -31,6 +31,8 @@ class StoredMember:
     ) -> None:
         self._store, self._extractors, self._classifier = store, extractors, classifier
         self.outbox, self._rounds, self._consent = outbox, rounds, consent or Consent()
+        self.is_withdrawing = False
+        """Set while `leave` withdraws the groups, which a new link would otherwise offer again."""
 
     @property
     def identity(self) -> Identity:
@@ -49,6 +51,9 @@ class StoredMember:
 
     def save_plan(self, plan: Plan) -> None:
         stored = msgspec.convert(plan, StoredPlan, from_attributes=True)
+        is_arriving = self._store.fleet.is_arriving and not self.is_withdrawing
+        if is_arriving:
+            moving.check_fit(self._store, plan)
         if self._store.fleet.plan and plan.transform != self._store.fleet.transform:
             # A second mean of a group's images, through another transform, would say more of them.
             raise ProtocolError("The aggregator has changed the transform of its features.")
@@ -57,6 +62,10 @@ class StoredMember:
             if stored != self._store.fleet.plan:
                 self._store.save_fleet(replace(self._store.fleet, plan=stored))
                 vectors.drop_image_vectors(db, but_for=stored.new_space)
+                self._classifier.invalidate_on_commit()
+        if is_arriving and plan.spaces:
+            with self._store.transaction():
+                moving.arrive(self._store, plan)
                 self._classifier.invalidate_on_commit()
 
     def save_head(self, head: Head) -> None:

@@ -78,6 +78,8 @@ class StoredOutbox:
         self._wanted_whitening = b""
         self.is_frugal = False
         """Set while the disk is nearly full: each step then frees more than it writes."""
+        self.is_leaving = False
+        """Set while the device leaves its fleet: nothing more is grouped."""
 
     @property
     def receipt(self) -> bytes:
@@ -134,7 +136,7 @@ class StoredOutbox:
         return self._make_contribution(db, plan)
 
     def _make_contribution(self, db: sqlite3.Connection, plan: Plan) -> Entry | None:
-        if piece_maker.lacks_whitening(db, plan.masking):
+        if self.is_leaving or piece_maker.lacks_whitening(db, plan.masking):
             return None
         if self._grouping is None or self._grouping.plan != plan:
             self._grouping = Grouping(self._store, plan, self._choices.floor, self._last_part)

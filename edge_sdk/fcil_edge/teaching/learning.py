@@ -14,7 +14,7 @@ from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.images import KnownImage
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.teaching import placement, removal, spaces, wanted
+from fcil_edge.teaching import moving, placement, removal, spaces, wanted
 from fcil_edge.teaching.frames import FeatureFrames, Frame, FrameSource, Item, in_batches
 from fcil_edge.teaching.live_classifier import LiveClassifier
 from fcil_edge.teaching.results import Doubt, Learned, LearnError
@@ -272,7 +272,10 @@ def put_in_classes(
         last_part = parts.last_id(db)
         placement.place(store, frames)
         if replaced:
-            wanted.refresh(store, {known.part.group for known, _ in replaced if known.part.group})
+            numbers = {known.part.group for known, _ in replaced if known.part.group}
+            wanted.refresh(store, numbers)
+            if store.fleet.takes_earlier_groups:  # They may have lacked this fleet's space.
+                moving.take_along(store, numbers, is_plain=True)
             classes.drop_unused(db)
             classifier.invalidate_on_commit()
         else:

@@ -50,6 +50,8 @@ class RoundGroup(NamedTuple):
 
 def may_send(store: DeviceStore, group: Group, key: str) -> bool:
     """Whether the sharing of the class `key` lets this group's vectors leave, even again."""
+    if group.is_away:
+        return False
     with store.transaction() as db:
         sharing = classes.sharing_of(db, key)
     return sharing == "open" if group.is_open else sharing != "private"
@@ -125,7 +127,8 @@ def _new_piece(
         layout, total = _summed(db, members, store.fleet.transform, maker)
         name = store.current_name(classes.name_of(db, members[0][0].key or ""))
     seed = _seed(store, group_id, layout, total)
-    return msgspec.msgpack.encode(StoredPiece(layout, floor, seed, total, name))
+    piece = StoredPiece(layout, floor, seed, total, name, store.identity.membership)
+    return msgspec.msgpack.encode(piece)
 
 
 def with_total_again(store: DeviceStore, group: Group, maker: PieceMaker) -> Group:

@@ -160,6 +160,22 @@ class Withdrawal:
 
 
 @dataclass(frozen=True)
+class Left:
+    """What a call of `leave` did.
+
+    Attributes:
+        shared: This device's images that the fleet keeps.
+        withdrawn: Those that were taken back from it, with `withdraw=True`.
+        withdrawing: What had been taken back here, and that the fleet still has, since it could not
+            be reached. It goes if the device returns, or if the operator runs `forget`.
+    """
+
+    shared: int
+    withdrawn: int = 0
+    withdrawing: tuple[Withdrawal, ...] = ()
+
+
+@dataclass(frozen=True)
 class Synced:
     """Where this device's images are.
 

@@ -117,7 +117,7 @@ def images_to_learn_again(store: DeviceStore, db: sqlite3.Connection) -> Counter
     They are the device's own, which it can only translate, and during an upgrade its shared ones.
     """
     plan = store.fleet.plan
-    if plan is None or (plan.new_space is None and len(plan.spaces) < 2):
+    if plan is None or not (plan.new_space or plan.spaces[1:] or store.identity.former):
         return Counter()
     uses = defaultdict(list, _own_uses(store, db))
     if plan.new_space and store.identity.helper is None:  # A piece is never paired.

@@ -62,7 +62,7 @@ def _one_class(members: Sequence[Part]) -> str | None:
 
 def _may_be_in_fleet(store: DeviceStore, db: sqlite3.Connection, group: Group, key: str) -> bool:
     """A stricter sharing leaves in the fleet what is there, but a private name is never sent."""
-    if group.state == GroupState.ABANDONED:
+    if group.state == GroupState.ABANDONED or group.is_away:
         return False
     if outgoing.may_send(store, group, key):
         return True

@@ -174,7 +174,7 @@ class Fleet:
         return [
             device
             for device, wire, options in zip(self.devices, self.wires, self._options, strict=True)
-            if wire.state == "up" and options["name"] not in revoked
+            if wire.state == "up" and options["name"] not in revoked and device.has_fleet
         ]
 
     def status(self) -> Status:
@@ -190,11 +190,14 @@ class Fleet:
     def restore(self, device: int) -> None:
         self.wires[device].set("up")
 
-    def restart_device(self, device: int, **options: Any) -> Device:
-        """Close a device and open its state again, with any new options."""
+    def restart_device(self, device: int, join: str | None = None, **options: Any) -> Device:
+        """Close a device and open its state again, with any new options.
+
+        After its `leave`, `join` is a code of this fleet or of another.
+        """
         self.devices[device].close()
         self._options[device] |= options
-        self.devices[device] = self._open(device)
+        self.devices[device] = self._open(device, join)
         return self.devices[device]
 
     def stop_aggregator(self) -> None:
