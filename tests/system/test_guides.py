@@ -5,6 +5,7 @@ extractor.onnx, better.onnx, photo.jpg, and photos/ and data/ with class folders
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -80,6 +81,19 @@ def test_privacy(noise):
     assert said.count("Stopped.") == 2
     if not noise:
         assert "{'cat': 10}" in run(sys.executable, "-c", blocks("privacy.md", "python"))
+
+
+def test_replacing_a_device(fcil_fleet):
+    script = blocks("replacing-a-device.md", "sh").replace("8765", str(free_port()))
+    script = script.replace("8766", str(free_port()))
+    Path("moving.py").write_text(blocks("replacing-a-device.md", "python"))
+    code = fcil_fleet.operator.invite()
+    app = f"aggregator status --state shop; FCIL_JOIN={code} {sys.executable} moving.py; kill"
+    said = run("bash", "-ec", script.replace("kill", app))
+    assert said.count("The fleet has 4 classes and 40 images from here.") == 4
+    assert re.search(r"cat\W+10\W+10", said)
+    assert "40 images have left the old fleet" in said
+    assert "40 images are in the new one" in said
 
 
 def test_measuring():
