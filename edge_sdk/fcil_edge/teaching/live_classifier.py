@@ -134,21 +134,31 @@ class LiveClassifier:
         """In another process than the owner's, take in the parts that `learn` has added since."""
         solved = self._solved
         with self._store.transaction() as db:
-            earlier, count = self._read, parts.last_id(db) - self._read.last_part
-            if solved is None or count > _MOST_CAUGHT_UP:
-                self.invalidate()
-            elif count:
-                now, by_class = _ReadSoFar.now(db), defaultdict[str, list[Part]](list)
-                for part in parts.where(db, "id > ?", earlier.last_part):
-                    by_class[part.key or ""].append(part)
-                added = []
-                for key, own in by_class.items():
-                    after, before = now.views[key], earlier.views[key]
-                    is_open = self._store.is_open_class(classes.sharing_of(db, key))
-                    views = after.views - before.views if is_open else after.scenes - before.scenes
-                    rows, frames = own_rows.later_rows(self._store, db, own)
-                    added.append(_Added(key, rows, frames, max(views, 0)))
-                self._solved, self._read = self._grown(db, solved, added), now
+            if solved and parts.last_id(db) != self._read.last_part:
+                now = _ReadSoFar.now(db)
+                added = self._added_between(db, self._read, now)
+                self._solved = None if added is None else self._grown(db, solved, added)
+                self._read = now
+
+    def _added_between(
+        self, db: sqlite3.Connection, earlier: _ReadSoFar, now: _ReadSoFar
+    ) -> list[_Added] | None:
+        """Return None if the head is to be solved again."""
+        if now.last_part - earlier.last_part > _MOST_CAUGHT_UP:
+            return None
+        by_class: defaultdict[str, list[Part]] = defaultdict(list)
+        for part in parts.where(db, "id > ?", earlier.last_part):
+            by_class[part.key or ""].append(part)
+        added = []
+        for key, own in by_class.items():
+            if (rows := own_rows.later_rows(self._store, db, own)) is None:
+                return None
+            after, before = now.views[key], earlier.views[key]
+            is_open = self._store.is_open_class(classes.sharing_of(db, key))
+            views = after.views - before.views if is_open else after.scenes - before.scenes
+            frames = np.array([part.frames for part in own], np.float32)
+            added.append(_Added(key, rows, frames, max(views, 0)))
+        return added
 
     def _grown(
         self, db: sqlite3.Connection, solved: _Solved, added: list[_Added]

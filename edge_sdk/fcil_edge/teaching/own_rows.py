@@ -77,21 +77,24 @@ def taught(
                     yield Taught(name, means, amounts[:, 0], amounts[:, 1], in_head, stands_for)
 
 
-def later_rows(
-    store: DeviceStore, db: sqlite3.Connection, later: Sequence[Part]
-) -> tuple[Floats, Floats]:
-    """Return the transformed features [N, D] and the frames [N] of parts that were just learned.
+def later_rows(store: DeviceStore, db: sqlite3.Connection, later: Sequence[Part]) -> Floats | None:
+    """Return the transformed features [N, D] of parts that were just learned.
 
     If one has been shared since, and has no features of its own left, its pool's stand for them.
+    The result is None if such a pool is of another space, as it may be during an upgrade.
     """
     space, kind = store.fleet.space or "", store.fleet.transform
     own = vectors.read(db, Owner.PART, [part.id for part in later])
     pooled = vectors.read(db, Owner.POOL, {part.pool or 0 for part in later if part.id not in own})
-    rows = [
-        transform(own[part.id][space], kind) if part.id in own else pooled[part.pool or 0][space]
-        for part in later
-    ]
-    return np.array(rows), np.array([part.frames for part in later], np.float32)
+    rows = []
+    for part in later:
+        if space in own[part.id]:
+            rows.append(transform(own[part.id][space], kind))
+        elif space in pooled[part.pool or 0]:
+            rows.append(pooled[part.pool or 0][space])
+        else:
+            return None
+    return np.array(rows)
 
 
 def _pool_rows(

@@ -11,7 +11,7 @@ from fcil_learning.predicting.unknown import UNKNOWN_ABOVE
 STEADY_SECONDS = 0.8
 """By default, an answer counts once it has lasted this long. Set by benchmarks/watching.py."""
 _LOOKS = 4
-"""So many more looks confirm an answer. Twice as many cost more, and gave the same events."""
+"""So many more looks confirm an answer. Twice as many cost more, and gave no better events."""
 _NOVELTY_MARGIN = 0.5
 """To end the answer in force, novelty must cross its limit by this many standard deviations.
 Otherwise a thing that is near the limit gives an event each time it stirs. Set likewise."""
