@@ -63,14 +63,16 @@ def people(data):
                 (e.time * FPS, None if e.unknown else e.label) for e in device.watch(clip.frames)
             ]
         counts.append(len(events))
-        for person, ((first, last), (start, _)) in enumerate(
+        for person, ((first, last), (start, end)) in enumerate(
             zip(clip.in_view, clip.still, strict=True)
         ):
             right = str(person) if person in known else None
             during = [(frame, name) for frame, name in events if first <= frame <= last]
             frame = next((frame for frame, name in during if name == right), np.inf)
             delays[person in known].append((frame - start) / FPS)
-            wrong += [person in known for _, name in during if name not in (right, None)]
+            # One who has stopped standing still leaves the centre square before the frame.
+            said = [name for frame, name in during if name != "empty" or frame <= end]
+            wrong += [person in known for name in said if name not in (right, None)]
     return {
         "events, mean": np.mean(counts),
         "events, most": max(counts),

@@ -17,6 +17,7 @@ from PIL import Image
 from fcil_fleet.testing.tiny import tiny_extractor
 from support import SCRIPTS, free_port, write_classes
 from support import guide_blocks as blocks
+from video_support import scene, story, write_video
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +59,19 @@ def test_teaching(fcil_fleet, monkeypatch):
     said = run(sys.executable, "-c", blocks("teaching.md", "python"))
     assert "4 more owls, please\n10 images are dogs now\n4 other cats" in said
     assert "private data" in run("bash", "-ec", blocks("teaching.md", "sh"))
+
+
+def test_watching():
+    for name in "empty", "mug", "box", "tin":
+        write_video(f"{name}.mp4", [scene(name, seed) for seed in range(20, 40)])
+    write_video("belt.mp4", story(("empty", 2), ("mug", 2), ("tin", 2)))
+    said = run(sys.executable, "-c", blocks("watching.md", "python"))
+    assert re.match(r"0.8 s: empty .*\n2.8 s: mug .*\n4.8 s: something new\n", said)
+    assert "On the right: mug" in said
+    assert "Now in view: empty" in said
+    said = run("bash", "-ec", blocks("watching.md", "sh"))
+    assert "4.8 s: tin" in said
+    assert '{"label": "mug", "unknown": false' in said
 
 
 def test_serving():
