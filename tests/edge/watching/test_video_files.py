@@ -113,13 +113,20 @@ def test_a_file_is_corrected_and_unlearned(alone):
 )
 def test_a_file_that_is_cut_short_teaches_nothing(alone, name, options):
     content = Path(write_video(name, turning("mug"), **options)).read_bytes()
-    for share in 0, 0.3, 0.5, 0.8:
+    for share in 0, 0.3, 0.5, 0.8, 0.999:
         Path(name).write_bytes(content[: int(share * len(content))])
         with pytest.raises(LearnError, match=f"{name}: it is.* cut short"):
             alone.learn([name, scene("cat")], ["mug", "cat"])
         assert places(alone) == (0, 1, 0)
         with pytest.raises(ImageError, match="cut short"):
             list(alone.watch(name))
+
+
+def test_a_file_that_does_not_know_its_length_or_has_a_trailer_is_whole():
+    live = write_video(io.BytesIO(), turning("mug", 3), format="matroska", options={"live": "1"})
+    trailed = write_video(io.BytesIO(), turning("mug", 3), format="mp4").getvalue() + b"camera data"
+    for content in live.getvalue(), trailed:
+        assert len(list(VideoFile(content).frames(0.1))) == 3
 
 
 def test_sound_is_not_video_and_may_outlast_it(alone):

@@ -8,14 +8,17 @@ import stat
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import av
 from av.container import InputContainer
 
 from fcil_edge.inference.images import ImageSource, Pixels, file_content, shown_name
 from fcil_edge.inference.video.decoder import DECODER_OPTIONS, Converter, video_stream
+from fcil_edge.inference.video.lengths import SeekableFile, is_cut_short
 from fcil_proto.errors import ImageError
 
+_Packets: TypeAlias = Iterator["av.Packet[av.VideoStream]"]
 _OPTIONS = DECODER_OPTIONS | {
     # FFmpeg also knows playlists and scripts, which would open other files and addresses.
     "format_whitelist": "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,h264,hevc,yuv4mpegpipe,gif",
@@ -23,8 +26,6 @@ _OPTIONS = DECODER_OPTIONS | {
 }
 _ROUNDING_SECONDS = 0.002
 """Matroska keeps times in milliseconds."""
-_SHORTFALL_SECONDS = 0.25
-"""Whole files' headers overstate their length a little, as by the padding of their sound."""
 _MOST_REPEATS = 8
 """A frame that a file shows for long is given only so many times, which bounds the work."""
 
@@ -40,9 +41,9 @@ class VideoFile:
 
         If the file is cut short, the error comes after the frames that it has.
         """
-        with self._opened() as (container, stream):
+        with self._opened() as (packets, stream):
             converter, tick = Converter(stream), 0
-            for frame, start, end in _shown(_packets(container, stream), stream):
+            for frame, start, end in _shown(packets, stream):
                 tick = max(tick, math.ceil((start - _ROUNDING_SECONDS) / interval))
                 pixels = None
                 while (
@@ -56,8 +57,8 @@ class VideoFile:
 
     def check_whole(self) -> None:
         """Raise now if the file is cut short. Nothing is decoded."""
-        with self._opened() as (container, stream):
-            deque(_packets(container, stream), maxlen=0)
+        with self._opened() as (packets, _):
+            deque(packets, maxlen=0)
 
     def digest(self) -> str:
         """Return a hash of the file's content."""
@@ -65,9 +66,10 @@ class VideoFile:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    def _opened(self) -> Iterator[tuple[_Packets, av.VideoStream]]:
         # FFmpeg is given an open file, since it would obey a name such as `concat:a|b`.
         with self._file() as file:
+            is_cut = is_cut_short(file)
             try:
                 container = av.open(file, "r", options=_OPTIONS)
             except (av.FFmpegError, OSError):
@@ -75,10 +77,11 @@ class VideoFile:
                     "it is cut short, or is not a video such as MP4, MOV, MKV, WebM or AVI."
                 ) from None
             with container:
-                yield container, video_stream(container)
+                stream = video_stream(container)
+                yield _packets(container, stream, is_cut=is_cut), stream
 
     @contextmanager
-    def _file(self) -> Iterator[io.BytesIO | io.FileIO]:
+    def _file(self) -> Iterator[SeekableFile]:
         source = self._source
         try:
             if not isinstance(source, str | os.PathLike):
@@ -100,30 +103,19 @@ class VideoFile:
         raise ImageError(f"Cannot read {shown_name(source)}: {reason}")
 
 
-def _packets(
-    container: InputContainer, stream: av.VideoStream
-) -> Iterator["av.Packet[av.VideoStream]"]:
-    """Yield the stream's packets, and then compare the file's length with its header's."""
-    start = min((container.start_time or 0) / av.time_base, 0)
-    reached, previous, longest_gap, is_torn = 0.0, math.inf, 0.0, False
-    for packet in container.demux():
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is not None and packet.time_base:
-            time = float(stamp * packet.time_base)
-            reached = max(reached, time + float((packet.duration or 0) * packet.time_base) - start)
-            if packet.stream is stream:
-                previous, longest_gap = time, max(longest_gap, time - previous)
-        is_torn = packet.is_corrupt if packet.size else is_torn
-        if packet.stream is stream and not packet.is_corrupt:
-            yield packet  # type: ignore[misc]
-    promised = (container.duration or 0) / av.time_base
-    # Some files do not say how long their last frame lasts.
-    if is_torn or reached + max(longest_gap, _SHORTFALL_SECONDS) < promised:
-        raise ImageError(f"it is cut short, after {reached:.1f} s. Copy it again.")
+def _packets(container: InputContainer, stream: av.VideoStream, *, is_cut: bool) -> _Packets:
+    """Yield the stream's whole packets, and then raise if the file is cut short."""
+    is_torn = False
+    for packet in container.demux(stream):
+        is_torn = packet.is_corrupt if packet.size else is_torn  # An empty one ends each stream.
+        if not packet.is_corrupt:
+            yield packet
+    if is_cut or is_torn:
+        raise ImageError("it is cut short. Copy it again.")
 
 
 def _shown(
-    packets: Iterator["av.Packet[av.VideoStream]"], stream: av.VideoStream
+    packets: _Packets, stream: av.VideoStream
 ) -> Iterator[tuple[av.VideoFrame, float, float]]:
     """Yield each frame with the times between which it is shown. They never run backwards."""
     usual = 1 / float(stream.guessed_rate or 25)
