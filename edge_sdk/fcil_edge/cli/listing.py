@@ -11,7 +11,7 @@ from fcil_edge.cli.inputs import existing_state
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import class_changes
 from fcil_edge.teaching import progress as reporting
-from fcil_edge.teaching.results import Addition, LeftOut
+from fcil_edge.teaching.results import Addition, LeftOut, Progress
 from fcil_proto.commands.display import print_table, printable
 
 _SHOWN_LABELS = 3
@@ -44,6 +44,12 @@ def print_left_out(items: Iterable[LeftOut]) -> None:
         print(printable(f"{item.name}: {item.images} images are {reason}. {detail}".strip()))
 
 
+def print_learn_again(classes: dict[str, Progress]) -> None:
+    for name, own in classes.items():
+        if own.learn_again:
+            print(printable(f"{name}: learn {own.learn_again} images again, for the upgrade."))
+
+
 def _read_only(arguments: Namespace) -> closing[DeviceStore]:
     return closing(DeviceStore(existing_state(arguments.state), read_only=True))
 
@@ -62,9 +68,7 @@ def progress(arguments: Namespace) -> None:
         ]
         print_table(["Class", "Images", "Views", "Shared views", "Views needed", "Sharing"], rows)
         print_left_out(item for own in classes.values() for item in own.left_out)
-        for name, own in classes.items():
-            if own.learn_again:
-                print(printable(f"{name}: learn {own.learn_again} images again, for the upgrade."))
+        print_learn_again(classes)
 
 
 def additions(arguments: Namespace) -> None:

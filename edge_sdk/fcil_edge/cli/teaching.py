@@ -7,9 +7,9 @@ from typing import Any
 
 from fcil_edge.cli import privacy_options
 from fcil_edge.cli.inputs import existing_state, images_at, labelled_images, note
-from fcil_edge.cli.listing import print_left_out
+from fcil_edge.cli.listing import print_learn_again, print_left_out
 from fcil_edge.device import Device
-from fcil_edge.teaching.results import Changed, ChangeError, Learned, LearnError, SharingSet, Synced
+from fcil_edge.teaching.results import Changed, ChangeError, Learned, LearnError, SharingSet
 from fcil_proto.commands.display import printable, track
 from fcil_proto.errors import FcilError, InputError
 
@@ -146,9 +146,9 @@ def _finish(
     try:
         # Someone who learns with no fleet may have forgotten the join code, and `sync` says so.
         if not arguments.offline and (device.has_fleet or isinstance(result, Learned)):
-            counts = device.sync(arguments.timeout)
+            device.sync(arguments.timeout)
             if not arguments.json:
-                _print_counts(counts, arguments.floor)
+                _print_counts(device)
     finally:
         if arguments.json:
             print(json.dumps(asdict(device.counts) | asdict(result)))
@@ -174,10 +174,10 @@ def calibrate(arguments: Namespace) -> None:
 def sync(arguments: Namespace) -> None:
     with _open(arguments) as device:
         counts = device.sync(arguments.timeout)
-    if arguments.json:
-        print(json.dumps(asdict(counts)))
-    else:
-        _print_counts(counts, arguments.floor)
+        if arguments.json:
+            print(json.dumps(asdict(counts)))
+        else:
+            _print_counts(device)
 
 
 def leave(arguments: Namespace) -> None:
@@ -198,7 +198,8 @@ def leave(arguments: Namespace) -> None:
         )
 
 
-def _print_counts(counts: Synced, floor: int) -> None:
+def _print_counts(device: Device) -> None:
+    counts, floor = device.counts, device.floor
     line = f"The fleet has {counts.classes} classes and {counts.shared} images from here"
     if waiting := counts.held - sum(i.images for i in counts.left_out if i.reason == "no_room"):
         line += f"; {waiting} are held here until their class has {floor} new views"
@@ -206,3 +207,4 @@ def _print_counts(counts: Synced, floor: int) -> None:
         line += f"; {counts.local} stay on this device"
     print(f"{line}.")
     print_left_out(counts.left_out)
+    print_learn_again(device.progress())
