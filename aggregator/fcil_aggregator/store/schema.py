@@ -260,6 +260,7 @@ ledger = sa.Table(
     sa.Index("ledger_by_task", "class_id", "state", "is_ageless", "task", "seq"),
     _partial_index("ledger_by_mark", "mark > 0", "family", "mark"),
     _partial_index("ledger_left_out", "state <> 'kept'", "state", "family"),
+    _partial_index("ledger_left_out_by_task", "state <> 'kept'", "task"),
     _partial_index("ledger_scored", "guesses IS NOT NULL", "seq"),
 )
 

@@ -14,11 +14,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from fcil_aggregator.admin import backup, status
+from fcil_aggregator.admin.operator import Operator
 from fcil_aggregator.store import fleet, heads, schema, state_folder
 from fcil_edge import Device
 from fcil_fleet.testing.in_process import InProcessAggregator
 from fcil_proto.errors import StateError
-from support import samples
+from support import let_days_pass, samples
 
 STORED = Path(__file__).parents[2] / "stored"
 SAMPLES = {"cat": 40, "hound": 20, "ant": 10, "fox": 10}
@@ -50,6 +51,13 @@ def test_a_migrated_store_has_the_tables_of_a_new_one_and_all_its_content(state)
         assert row.is_decided
         assert all(heads.load(db, head.tag).model.tag == head.tag for head in heads.rows(db))
         assert sorted(heads.load(db, row.head).names) == sorted(SAMPLES)
+
+
+def test_the_age_of_migrated_groups_counts_from_the_migration(state):
+    with contextlib.closing(Operator(state)) as operator:
+        assert operator.drop(older_than="1d", dry_run=True) == []
+        let_days_pass(operator, 2)
+        assert {item.class_name for item in operator.drop(older_than="1d")} == SAMPLES.keys()
 
 
 def go_on(state, folder, code=None):

@@ -86,6 +86,7 @@ def _remake_ledger(db: sa.Connection) -> None:
     op.create_index("ledger_by_task", "ledger", ["class_id", "state", "is_ageless", "task", "seq"])
     _partial_index("ledger_by_mark", "ledger", "mark > 0", "family", "mark")
     _partial_index("ledger_left_out", "ledger", "state <> 'kept'", "state", "family")
+    _partial_index("ledger_left_out_by_task", "ledger", "state <> 'kept'", "task")
     _partial_index("ledger_scored", "ledger", "guesses IS NOT NULL", "seq")
     labelling = sa.text("UPDATE ledger SET label = :label WHERE class_id = :id")
     for class_id, name in db.execute(sa.text("SELECT id, name FROM classes")).all():
