@@ -45,7 +45,7 @@ _QUICK_ROUNDS: dict[str, Any] = QUICK_DESCENT | {
     "balance": True,
     "weighted": True,
     "server_momentum": 0.6,
-    "features": "wide",
+    "features": "halves",
 }
 # Label augmentation would take eight times the arithmetic.
 _QUICK_FCS: dict[str, Any] = {
@@ -63,6 +63,7 @@ _TUNING: dict[str, Any] = _QUICK_ROUNDS | {
     "epochs": 1,
     "rate": 0.003,
     "head_boost": 10.0,
+    "features": "wide",
 }
 
 
@@ -125,7 +126,7 @@ FEDERATED_PRESETS = {
     "superimagenet-10": _fclpf("30+10x2", 100, **_IMAGENET),
     "cifar100-5-quick": _quick("50+5x10", 50, epochs=4),
     "cifar100-10-quick": _quick("50+10x5", 50, epochs=4),
-    "cifar100-20-quick": _quick("40+20x3", 50, epochs=4),
+    "cifar100-20-quick": _quick("40+20x3", 50, epochs=2),
     "tinyimagenet-5-quick": _quick("100+5x20", 100, **_QUICK_TINY),
     "tinyimagenet-10-quick": _quick("100+10x10", 100, **_QUICK_TINY),
     "tinyimagenet-20-quick": _quick("100+20x5", 100, **_QUICK_TINY),

@@ -2,7 +2,8 @@
 
 from fcil_backbone.settings import Recipe, Training
 
-# The shares of a task in which a trapezoid's rate rises, and in which it falls.
+# The shares of a task in which a trapezoid's rate rises, so that a random network does not
+# diverge, and in which it falls, so that the noise of drawing devices dies down.
 _RISING, _FALLING = 0.05, 0.7
 _GROWING = 0.8
 """The share of a task that trains on shrunken images. The rest fits the network to its size."""

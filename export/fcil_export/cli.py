@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "--features",
         choices=get_args(FeatureSet),
         help="last: the final layer; wide (default): earlier stages too; "
-        "fast: wide, without the network's last layers",
+        "fast: wide, without the network's last layers; halves: for a narrow ResNet",
     )
     add(
         "--precision",

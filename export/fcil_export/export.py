@@ -42,7 +42,7 @@ def export_extractor(
     The precision is int8 if there are `calibration` images, and float32 if not.
     """
     if features not in get_args(FeatureSet):
-        raise InputError(f"The features must be last, wide or fast, not {features!r}.")
+        raise InputError(f"The features must be last, wide, fast or halves, not {features!r}.")
     name = f"{Path(weights).name} {features} {size}px"
     plan = ExportPlan.checked(output, name, size, preprocessing, calibration, precision)
     network = load_network(weights, architecture, size, features)

@@ -28,16 +28,20 @@ class PretrainedNetwork:
     normalisation: Normalisation
 
 
-def _pool(maps: Tensor) -> Tensor:
+def _pool(maps: Tensor, *, in_halves: bool = False) -> Tensor:
     """[N, C, H, W] to [N, C]: a mean whose weights fall, as a parabola, to zero at the edges.
 
-    Cells at an edge see mostly padding and background.
+    Cells at an edge see mostly padding and background. `in_halves` gives [N, 2C]: one mean whose
+    weights lean to the top, and one whose weights lean to the bottom.
     """
     height, width = maps.shape[2:]
     rows, columns = ([(i + 0.5) * (n - i - 0.5) for i in range(n)] for n in (height, width))
-    window = np.outer(rows, columns).reshape(1, -1)
+    downwards = (np.arange(height) + 0.5) ** 2
+    leanings = [downwards[::-1], downwards] if in_halves else [np.ones(height)]
+    windows = np.array([np.outer(leaning * rows, columns).ravel() for leaning in leanings])
     # A row times a matrix: onnxruntime is many times slower at a matrix times a column.
-    return (maps.new_tensor(window / window.sum()) @ maps.flatten(2).mT).squeeze(1)
+    weights = maps.new_tensor(windows / windows.sum(1, keepdims=True))
+    return (weights @ maps.flatten(2).mT).flatten(1)
 
 
 def _join(parts: list[Tensor]) -> Tensor:
@@ -51,6 +55,8 @@ class ResNetFeatures(nn.Module):
 
     `last` is the plain mean of the last block. `wide` joins stages 2 and 3 and the last two
     blocks of stage 4. `fast` never runs the last block, and takes more of stage 3 instead.
+    `halves` is for a narrow network, whose maps give too few values: it pools the top and the
+    bottom of five maps apart, and takes the mean over the image and its mirror image.
     """
 
     def __init__(self, resnet: Any, features: FeatureSet) -> None:
@@ -63,15 +69,24 @@ class ResNetFeatures(nn.Module):
         elif features == "fast":
             fourth.pop()
             self.pooled_layers = [resnet.layer2, *third[-2:], third[-1].act1, *fourth[-1:]]
+        elif features == "halves":
+            inner = [third[-1].act1, third[-1], fourth[-1].act1, fourth[-1]]
+            self.pooled_layers = [resnet.layer2, *inner]
+        self.in_halves = features == "halves"
         self.layers = nn.Sequential(*stem, resnet.layer1, resnet.layer2, *third, *fourth)
 
     def forward(self, images: Tensor) -> Tensor:
         pooled: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: object, maps: Tensor) -> None:
+            values = _pool(maps, in_halves=self.in_halves)
+            pooled.append(torch.unflatten(values, 0, (2, -1)).mean(0) if self.in_halves else values)
+
         with ExitStack() as hooks:  # They do not stay, since the layers may be another model's.
             for layer in self.pooled_layers:
-                hook = layer.register_forward_hook(lambda _, __, maps: pooled.append(_pool(maps)))
-                hooks.enter_context(hook)
-            final: Tensor = self.layers(images)
+                hooks.enter_context(layer.register_forward_hook(keep))
+            views = torch.cat([images, images.flip(3)]) if self.in_halves else images
+            final: Tensor = self.layers(views)
         return _join(pooled) if pooled else final.mean((2, 3))
 
 
@@ -149,6 +164,8 @@ def _with_features(model: Any, features: FeatureSet) -> nn.Module:
     if features == "last":
         module: nn.Module = model
         return module
+    if features == "halves":
+        raise InputError("Only a ResNet has features in halves. Use --features wide or last.")
     if features == "fast":
         if isinstance(model, MobileNetV3):  # timm builds MobileNetV4 with this class too.
             return MobileNetFeatures(model)

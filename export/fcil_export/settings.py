@@ -9,7 +9,7 @@ from typing import Literal
 
 from fcil_proto.errors import InputError
 
-FeatureSet = Literal["last", "wide", "fast"]
+FeatureSet = Literal["last", "wide", "fast", "halves"]
 Layout = Literal["nchw", "nhwc"]
 
 DEFAULT_WEIGHTS = "timm/resnet18.tv_in1k"

@@ -124,7 +124,7 @@ def test_start_gives_the_quick_recipe_and_export_its_features(data_folder, tmp_p
     monkeypatch.setattr("fcil_backbone.commands._print_export", names.append)
     monkeypatch.setattr("fcil_backbone.freezing.export_module", lambda *_, name, **__: name)
     run(f"export {tmp_path}/start -o {tmp_path}/x.onnx")
-    assert names == ["federated resnet10 wide 32px"]
+    assert names == ["federated resnet10 halves 32px"]
 
 
 def test_weights_alone_give_the_recipe_for_tuning(data_folder, tmp_path):

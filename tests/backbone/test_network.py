@@ -35,6 +35,13 @@ def test_a_3x3_stem_and_attention_fine_tune_the_rest(published):
         load_pretrained(Network(Training(width=8), 2).extractor, path)
 
 
+@pytest.mark.parametrize(("stem", "side"), [(3, 64), (4, 32), (7, 16)])
+def test_a_resnet_10_has_one_block_a_stage_behind_any_stem(stem, side):
+    resnet = Network(Training(width=8, depth=10, stem=stem), 2).extractor
+    assert resnet.maxpool(resnet.conv1(torch.rand(1, 3, 64, 64))).shape == (1, 8, side, side)
+    assert [len(getattr(resnet, f"layer{stage}")) for stage in range(1, 5)] == [1] * 4
+
+
 def test_attention_takes_part_in_every_block():
     network = Network(Training(width=16, attention=True), 2)
     network.initialise(0)

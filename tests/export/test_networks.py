@@ -129,6 +129,19 @@ def test_wide_features_are_centre_weighted_means_of_equal_size():
     assert not any(layer._forward_hooks for layer in model.modules())
 
 
+def test_features_in_halves_tell_up_from_down_but_not_left_from_right():
+    model = timm.create_model("resnet18").eval()
+    images, halves = torch.randn(2, 3, 64, 64), ResNetFeatures(model, "halves")
+    with torch.no_grad():
+        features, mirrored = halves(images), halves(images.flip(3))
+        maps = model.forward_features(images) + model.forward_features(images.flip(3))
+    top, bottom = maps.sum(3).unbind(2)
+    last = torch.cat([9 * top + bottom, top + 9 * bottom], 1)  # The squares of 3/4 and 1/4.
+    assert features.shape == (2, 2 * (128 + 256 + 256 + 512 + 512))
+    assert torch.allclose(features, mirrored, atol=1e-5)
+    assert torch.cosine_similarity(features[:, -1024:], last).min() > 0.99999
+
+
 def test_fast_features_leave_out_the_last_block():
     model = timm.create_model("resnet18").eval()
     model.layer4[-1].forward = None
@@ -165,4 +178,5 @@ def test_a_checkpoint_of_another_network_is_refused(refusal, tmp_path):
     weights = "--weights", tmp_path / "vit.pth"
     assert "with --architecture" in refusal(*weights)
     assert "Only a ResNet" in refusal(*weights, "--architecture", "test_vit", "--features", "fast")
+    assert "in halves" in refusal(*weights, "--architecture", "test_vit", "--features", "halves")
     assert "another size" in refusal(*weights, "--architecture", "test_vit", "--size", 8)
