@@ -18,6 +18,7 @@ pytestmark = pytest.mark.fcil_fleet(2)
 
 
 def move_to_a_new_extractor(fleet, teacher):
+    fleet.teach(teacher, "old")  # It depends on the map, so pairing goes on after the move.
     (fleet.folder / "new.onnx").write_bytes(tiny_extractor(80))
     fleet.upgrade(fleet.folder / "new.onnx")
     fleet.teach(teacher, *(f"class {number}" for number in range(100)), count=5)

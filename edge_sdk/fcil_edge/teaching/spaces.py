@@ -114,15 +114,16 @@ def _own_uses(store: DeviceStore, db: sqlite3.Connection) -> dict[str, list[Use]
 def images_to_learn_again(store: DeviceStore, db: sqlite3.Connection) -> Counter[str]:
     """By class, those that lack the newest extractor's features, and are worth learning again.
 
-    They are the device's own, which it can only translate, and during an upgrade its shared ones.
+    They are the device's own, which it can only translate; held ones, which no new view can join;
+    and during an upgrade its shared ones.
     """
     plan = store.fleet.plan
     if plan is None or not (plan.new_space or plan.spaces[1:] or store.identity.former):
         return Counter()
     uses = defaultdict(list, _own_uses(store, db))
-    if plan.new_space and store.identity.helper is None:  # A piece is never paired.
-        for key in classes.read_all(db):
-            uses[key] += Use.GROUPED, Use.HELD
+    is_pairing = plan.new_space and store.identity.helper is None  # A piece is never paired.
+    for key in classes.read_all(db):
+        uses[key] += [Use.HELD, Use.GROUPED] if is_pairing else [Use.HELD]
     space = plan.new_space or store.fleet.space or ""
     found: Counter[str] = Counter()
     for key in uses:

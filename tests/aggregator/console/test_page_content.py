@@ -197,3 +197,19 @@ def test_pasted_commands_mend_a_swap_of_two_tasks_and_keep_the_good_images(fcil_
     for name in "cat", "dog":
         held_out = fcil_fleet[3].predict_all(fcil_fleet.images(name, 20))
         assert {best.label for best in held_out} == {name}
+
+
+def test_what_is_aged_out_blocked_or_unpaired_is_listed_with_its_command(fleet, serve, page):
+    fleet.teach("b", "cat", 10)
+    fleet.operator.close_task()
+    fleet.operator.block_class("-old cola")
+    (fleet.state.parent / "new.onnx").write_bytes(tiny_extractor(80))
+    fleet.operator.upgrade(fleet.state.parent / "new.onnx")
+    page.goto(serve(fleet.state, manual_tasks=True, max_age="0s").operator.page())
+    expect(names(page, "unpaired")).to_have_text(["cat", "dog", "dog", "dog"])
+    for section, before, after in ("expired", ["cat"] * 3, 2), ("blocked", ["-old cola"], 0):
+        expect(names(page, section)).to_have_text(before)
+        page.locator(f"#{section} tbody button").first.click()
+        run_shown(page.locator("dialog code"))
+        page.keyboard.press("Escape")
+        expect(page.locator(f"#{section} tbody tr:visible")).to_have_count(after, timeout=30_000)
