@@ -2,14 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fcil_aggregator.durations import seconds_of
 from fcil_learning.methods.registry import DEFAULT_METHOD, METHOD_HELP
-from fcil_proto.commands.running import positive, run
+from fcil_proto.commands.running import CommandParser, Handler, LazyHandlers, positive, run
 from fcil_proto.errors import InputError
+
+if TYPE_CHECKING:
+    from fcil_aggregator.commands import helper, managing, repair, showing
+else:
+    helper = LazyHandlers("fcil_aggregator.commands.helper")
+    managing = LazyHandlers("fcil_aggregator.commands.managing")
+    repair = LazyHandlers("fcil_aggregator.commands.repair")
+    showing = LazyHandlers("fcil_aggregator.commands.showing")
 
 
 def _duration(text: str) -> float:
@@ -25,22 +32,20 @@ def _task(text: str) -> int:
     return int(text)
 
 
-def _command(group: Any, name: str, summary: str, handler: str | None = None) -> Any:
-    """`handler` is MODULE.FUNCTION in `commands`; by default, `name` in `managing`."""
+def _command(group: Any, name: str, summary: str, handler: Handler) -> Any:
+    """Add a subcommand that has --state, and return the function that adds its other options."""
     parser = group.add_parser(name, help=summary, description=summary)
     parser.add_argument("--state", type=Path, required=True, metavar="DIR", help="the state folder")
-    parser.set_defaults(handler=handler or f"managing.{name}")
+    parser.set_defaults(run=handler)
     return parser.add_argument
 
 
-def _handle(arguments: argparse.Namespace) -> None:
-    module, function = arguments.handler.split(".")
-    getattr(import_module(f"fcil_aggregator.commands.{module}"), function)(arguments)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="aggregator", description="Serve and operate a fleet.")
-    parser.set_defaults(run=_handle)
+    run(make_parser(), "server", argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = CommandParser(prog="aggregator", description="Serve and operate a fleet.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     _serving(commands)
     _showing(commands)
@@ -48,11 +53,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     _repair(commands)
     _learning(commands)
     _helper(commands)
-    run(parser, "server", argv)
+    return parser
 
 
 def _serving(commands: Any) -> None:
-    add = _command(commands, "serve", "serve a fleet, starting it if the folder is new")
+    add = _command(
+        commands, "serve", "serve a fleet, starting it if the folder is new", managing.serve
+    )
     add("--extractor", metavar="FILE", help="from fcil-export; needed the first time")
     add("--features", type=positive, metavar="N", help="start a fleet of plain vectors instead")
     add("--space", metavar="NAME", help="with --features: what devices call their embedding")
@@ -69,87 +76,95 @@ def _serving(commands: Any) -> None:
     add("--epsilon", type=float, metavar="E", help="with --helper: add differential privacy")
     add("--public", metavar="FOLDER", help="with --epsilon: public images, or their features' .npy")
     add("--verbose", action="store_true", help="log every device that connects")
-    add = _command(commands, "page", "print a link to the live status page")
+    add = _command(commands, "page", "print a link to the live status page", managing.page)
     add("--expires", type=_duration, default="1d", metavar="TIME", help="(default: 1d)")
-    add = _command(commands, "backup", "copy the fleet to one file, even while it is serving")
-    add("-o", "--output", type=Path, required=True, metavar="FILE")
-    add = _command(commands, "restore", "make a new state folder from a backup")
-    add("backup", type=Path, metavar="FILE")
+    add = _command(
+        commands, "backup", "copy the fleet to one file, even while it is serving", managing.backup
+    )
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    add = _command(commands, "restore", "make a new state folder from a backup", managing.restore)
+    add("backup", type=Path, metavar="FILE", help="from `backup`")
     add("--database", metavar="URL", help="restore into PostgreSQL; or set FCIL_DATABASE")
 
 
 def _helper(commands: Any) -> None:
     summary = "serve as the second server of masked sums, or give out its codes"
     parser = commands.add_parser("helper", help=summary, description=summary)
-    parser.set_defaults(handler="helper.serve")
+    parser.set_defaults(run=helper.serve)
     add = parser.add_argument
     add("--state", type=Path, metavar="DIR", help="the helper's own folder")
     add("--listen", default="127.0.0.1:8767", metavar="HOST:PORT", help="(default: %(default)s)")
     add("--batch-views", type=positive, metavar="N", help="least views in a batch (default: 10)")
     add("--batch-devices", type=positive, metavar="N", help="least devices in one (default: 3)")
     actions = parser.add_subparsers(metavar="[ACTION]")
-    add = _command(actions, "pair", "print the code for `serve --helper`", "helper.pair")
+    add = _command(actions, "pair", "print the code for `serve --helper`", helper.pair)
     add("--address", metavar="HOST:PORT", help="where the aggregator reaches the helper")
-    add = _command(actions, "invite", "print a code for one device", "helper.invite")
+    add = _command(actions, "invite", "print a code for one device", helper.invite)
     add("--name", default="", help="what `helper devices` calls it")
     add("--count", type=positive, default=1, metavar="N", help="codes, a line each (default: 1)")
-    _command(actions, "devices", "list the codes given out", "helper.devices")(
-        "--json", action="store_true"
+    _command(actions, "devices", "list the codes given out", helper.devices)(
+        "--json", action="store_true", help="print JSON"
     )
-    _command(actions, "terms", "show the fleet's id, ε and extractors", "helper.terms")
-    _command(actions, "approve", "agree to a change of those", "helper.approve")(
+    _command(actions, "terms", "show the fleet's id, ε and extractors", helper.terms)
+    _command(actions, "approve", "agree to a change of the fleet's terms", helper.approve)(
         "terms", metavar="ID", help="from `helper terms`"
     )
-    _command(actions, "revoke", "void a device's code", "helper.revoke")(
+    _command(actions, "revoke", "void a device's code", helper.revoke)(
         "device", metavar="DEVICE", help="a name, or an id's start"
     )
 
 
 def _showing(commands: Any) -> None:
-    for name, summary in (
-        ("status", "show the fleet: how good it is, what is wrong, and what mends it"),
-        ("devices", "list the devices"),
-        ("heads", "list the kept heads"),
-        ("log", "list operators' actions and automatic decisions"),
+    for name, summary, handler in (
+        (
+            "status",
+            "show the fleet: how good it is, what is wrong, and what mends it",
+            showing.status,
+        ),
+        ("devices", "list the devices", showing.devices),
+        ("heads", "list the kept heads", showing.heads),
+        ("log", "list operators' actions and automatic decisions", showing.log),
     ):
-        add = _command(commands, name, summary, f"showing.{name}")
-        add("--json", action="store_true")
+        add = _command(commands, name, summary, handler)
+        add("--json", action="store_true", help="print JSON")
         if name == "log":
             add("--last", type=positive, default=100, metavar="N", help="(default: 100)")
 
 
 def _repair(commands: Any) -> None:
-    for name, summary in (
-        ("drop", "leave data out of heads, until it is accepted"),
-        ("accept", "take in data that was dropped, set aside or aged out"),
+    for name, summary, handler in (
+        ("drop", "leave data out of heads, until it is accepted", repair.drop),
+        ("accept", "take in data that was dropped, set aside or aged out", repair.accept),
     ):
-        add = _command(commands, name, summary, f"repair.{name}")
+        add = _command(commands, name, summary, handler)
         add("--device", metavar="DEVICE", help="a name, or an id's start")
-        add("--class", dest="class_name", metavar="NAME")
-        add("--task", type=_task, metavar="N")
+        add("--class", dest="class_name", metavar="NAME", help="only this class")
+        add("--task", type=_task, metavar="N", help="only what came in this task")
         add("--before-task", type=_task, metavar="N", help="only what came in earlier tasks")
-        add("--older-than", metavar="TIME", help="such as 90d")
+        add("--older-than", metavar="TIME", help="only what is older; the units are s, m, h and d")
         add("--set-aside", action="store_true", help="only what the aggregator has set aside")
         add("--dry-run", action="store_true", help="only say what would change")
-        add("--json", action="store_true")
-    add = _command(commands, "rollback", "publish an earlier head again", "repair.rollback")
+        add("--json", action="store_true", help="print JSON")
+    add = _command(commands, "rollback", "publish an earlier head again", repair.rollback)
     add("--to", type=positive, metavar="VERSION", help="(default: the one before the newest)")
-    add = _command(commands, "pin", "hold a head in force while learning goes on", "repair.pin")
+    add = _command(commands, "pin", "hold a head in force while learning goes on", repair.pin)
     add("version", type=positive, nargs="?", metavar="VERSION", help="(default: the one in force)")
-    _command(commands, "unpin", "put the newest head in force", "repair.unpin")
+    _command(commands, "unpin", "put the newest head in force", repair.unpin)
 
 
 def _access(commands: Any) -> None:
-    add = _command(commands, "invite", "print a join code")
+    add = _command(commands, "invite", "print a join code", managing.invite)
     add("--address", metavar="HOST:PORT", help="where devices reach the aggregator")
     add("--expires", type=_duration, default="1d", metavar="TIME", help="(default: 1d)")
     add("--uses", type=positive, metavar="N", help="devices that it admits (default: any number)")
-    _command(commands, "withdraw", "void every join code and page link; members stay")
-    for name, summary in (
-        ("revoke", "shut a device out, keeping what it taught"),
-        ("forget", "shut a device out, and drop all that came from it"),
+    _command(
+        commands, "withdraw", "void every join code and page link; members stay", managing.withdraw
+    )
+    for name, summary, handler in (
+        ("revoke", "shut a device out, keeping what it taught", managing.revoke),
+        ("forget", "shut a device out, and delete all that came from it", managing.forget),
     ):
-        add = _command(commands, name, summary)
+        add = _command(commands, name, summary, handler)
         add("device", metavar="DEVICE", help="a name, or an id's start")
         if name == "forget":
             add("--dry-run", action="store_true", help="only say what would be deleted")
@@ -157,33 +172,37 @@ def _access(commands: Any) -> None:
 
 def _learning(commands: Any) -> None:
     def group(name: str, summary: str) -> Any:
-        return commands.add_parser(name, help=summary).add_subparsers(
+        return commands.add_parser(name, help=summary, description=summary).add_subparsers(
             metavar="ACTION", required=True
         )
 
     classes = group("class", "rename, merge, split, remove or block classes")
-    add = _command(classes, "rename", "give a class a new name")
+    add = _command(classes, "rename", "give a class a new name", managing.rename)
     add("name")
     add("new_name")
-    add = _command(classes, "merge", "make one class part of another")
+    add = _command(classes, "merge", "make one class part of another", managing.merge)
     add("name")
     add("into")
-    _command(classes, "split", "undo the merge of a class into another")("name")
-    _command(classes, "remove", "drop a class and its data")("name")
-    _command(classes, "block", "keep a class out of heads, whoever teaches it")("name")
-    _command(classes, "unblock", "take a blocked class in again")("name")
+    _command(classes, "split", "undo the merge of a class into another", managing.split)("name")
+    _command(classes, "remove", "delete a class and its data", managing.remove)("name")
+    _command(classes, "block", "keep a class out of heads, whoever teaches it", managing.block)(
+        "name"
+    )
+    _command(classes, "unblock", "take a blocked class in again", managing.unblock)("name")
     tasks = group("task", "open or close a task by hand")
-    _command(tasks, "open", "hold the current task open", "managing.open_task")
-    _command(tasks, "close", "close the current task, and make its head", "managing.close_task")
-    add = _command(commands, "upgrade", "move the fleet to a new extractor")
-    add("--extractor", type=Path, metavar="FILE")
+    _command(tasks, "open", "hold the current task open", managing.open_task)
+    _command(tasks, "close", "close the current task, and make its head", managing.close_task)
+    add = _command(commands, "upgrade", "move the fleet to a new extractor", managing.upgrade)
+    add("--extractor", type=Path, metavar="FILE", help="the new one")
     add("--no-refine", action="store_true", help="stop running both once the fleet has moved")
     add("--rollback", action="store_true", help="call the upgrade off, or undo the last one")
-    add = _command(commands, "train", "train a whole network on devices that have torch")
+    add = _command(
+        commands, "train", "train a whole network on devices that have torch", managing.train
+    )
     add("--start", type=Path, required=True, metavar="FILE", help="from `fcil-backbone start`")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="rewritten each round")
-    add("--rounds", type=positive, required=True, metavar="N")
+    add("--rounds", type=positive, required=True, metavar="N", help="in all")
     add(
         "--fraction", type=float, default=0.1, metavar="F", help="of devices a round (default: 0.1)"
     )
-    add("--seed", type=int, default=0, metavar="N")
+    add("--seed", type=int, default=0, metavar="N", help="for sampling devices")

@@ -24,56 +24,110 @@ _PATHS = ("extractor", "tls_cert", "tls_key", "tls_ca", "public")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """docs/serving.md describes each. None leaves the choice to the fleet or to its method."""
+    """The aggregator's settings, which `aggregator serve --config FILE.toml` reads.
+
+    Options on the command line override the file, and its paths are relative to it. A setting
+    with no value is left to the fleet or to its method.
+    """
 
     listen: str = "127.0.0.1:8765"
+    """Where it listens. `0.0.0.0:8765` lets other machines in, and `[::]` takes IPv6 and IPv4."""
     address: str | None = None
+    """Where devices reach it, if that differs. Join codes carry this address."""
     monitor: str = "127.0.0.1:0"
+    """Where `/healthz`, `/metrics` and the status page are. A free port is kept across restarts."""
     extractor: str | None = None
+    """The extractor file, which is needed the first time only."""
     features: Annotated[int, Meta(ge=1, le=limits.FEATURES)] | None = None
+    """For a fleet of plain vectors, their length, in place of `extractor`. It cannot change."""
     space: str | None = None
+    """For a fleet of plain vectors, the name of their embedding. It cannot change."""
     database: str | None = None
+    """A PostgreSQL URL. With none, the state is in SQLite, in the state folder."""
 
     tls: bool = True
+    """False is for a reverse proxy on this machine. It needs a loopback `listen`, and the
+    proxy's `wss://` URL as `address`."""
     tls_cert: str | None = None
+    """Your own certificate, in place of a generated one. It is read again when its files change,
+    and the last good pair stays until another loads."""
     tls_key: str | None = None
+    """The key of `tls_cert`."""
     tls_ca: str | None = None
+    """The authorities that join codes tell devices to trust. With your own certificate and no
+    `tls_ca`, devices use their system's."""
 
     helper: str | None = None
+    """A code from `aggregator helper pair`, which makes a new fleet a masked one."""
     epsilon: Epsilon | None = None
+    """The ε of a new masked fleet, for differential privacy. It cannot change."""
     public: str | None = None
+    """With `epsilon`, a folder of public images, or a .npy file of their features."""
     batch_views: GroupViews | None = None
+    """The fewest views in a masked batch. The default is the helper's least, or more with an ε."""
 
     method: str | None = None
+    """How heads are learned: `fclpf-warm` unless you name another. It cannot change."""
     transform: Transform | None = None
+    """`"sqrt-l2"` or `"none"`, in place of the method's choice. It cannot change."""
     seed: Annotated[int, Meta(ge=0)] = 0
+    """The seed for sampling devices."""
     groups: Annotated[int, Meta(ge=1, le=limits.GROUPS)] | None = None
+    """The most groups of a class in one contribution, in place of the method's choice."""
     defence: bool = True
+    """Whether to bound each device's influence, and to set aside data that looks wrong."""
     max_age: str | None = None
+    """A time such as `"90d"`, after which groups are left out of heads. Each class keeps its
+    newest views."""
     training: bool = True
+    """Whether to train the discriminant further on pseudo features."""
     rounds: _Positive | None = None
+    """The most rounds in a task, in place of the method's. With `fclpf-warm` it counts
+    scorings, up to 2."""
     round_fraction: _Share | None = None
+    """The share of devices in a round, in place of the method's."""
     round_devices: _Positive = 100
+    """The most devices in a round."""
     epochs: Annotated[int, Meta(ge=1, le=1000)] = 10
+    """Local epochs in a round of the paper's methods."""
     components: _Positive | None = None
+    """How many principal components `fclpf` keeps. The default is all."""
     proximal: Annotated[float, Meta(ge=0, le=10)] = 0.01
+    """The weight of the proximal term of `fedprox`."""
 
     manual_tasks: bool = False
+    """Whether only `aggregator task close` closes a task."""
     task_quorum: _Share = 0.8
+    """A task closes when this share of the online devices has sent all that it has."""
     task_quiet: _Seconds = 2.0
+    """A task closes when no data has come for this many seconds, if `task_spacing` has passed."""
     task_spacing: _Seconds = 10.0
+    """The least seconds after the last task before quiet closes the next."""
     task_deadline: _Seconds = 30.0
+    """A task closes this many seconds after it opened, at the latest."""
     round_deadline: _Seconds | None = None
+    """Seconds for an answer, from when bytes last moved: 15, or 60 for the paper's methods. A
+    round ends one deadline after half of its devices have answered, and after three at most."""
     rounds_time: _Seconds = 20.0
+    """Seconds after which the default method asks for no second scoring."""
     network_deadline: _Seconds = 3600.0
+    """Seconds for a round of whole-network training."""
 
     heartbeat: Annotated[float, Meta(gt=0, le=3600)] = 30.0
+    """Seconds between signs of life. A link that is silent for three of these is dropped."""
     max_classes: Annotated[int, Meta(ge=1, le=limits.CLASSES)] = 2000
+    """The most classes in the fleet."""
     device_classes: _Positive | None = None
+    """The most new classes from one device and its copies. The default is three quarters of the
+    room that the others have left, and at least 16."""
     device_bytes: Annotated[int, Meta(ge=1, lt=2**62)] = 10**9
+    """The most bytes that one device and its copies may store. Past it, they can only withdraw."""
     max_strangers: _Positive = 1024
+    """The most connections that are not yet admitted."""
     max_transfers: _Positive = 128
+    """The most downloads that begin at once."""
     request_rate: Annotated[float, Meta(gt=0)] = 50.0
+    """The most requests a second from one device. Each 16 KiB counts as one more."""
 
     @property
     def max_age_seconds(self) -> float | None:
@@ -96,7 +150,7 @@ def make_settings(values: dict[str, Any], source: str = "The settings") -> Setti
     try:
         settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
-        raise InputError(f"{source}: {error}. See docs/serving.md.") from None
+        raise InputError(f"{source}: {error}. See docs/reference/settings.md.") from None
     try:
         if settings.method is not None:
             method_named(settings.method)
@@ -115,7 +169,7 @@ def _hint(key: str) -> str:
             "A fleet is masked by `helper`, a code from `aggregator helper pair`, and `epsilon` "
             "adds noise. See docs/privacy.md."
         )
-    return "docs/serving.md lists the keys."
+    return "docs/reference/settings.md lists the keys."
 
 
 def read_values(file: Path) -> dict[str, Any]:

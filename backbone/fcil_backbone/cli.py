@@ -2,35 +2,51 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fcil_backbone import options
 from fcil_backbone.presets import FCS_PRESETS, PAPERS_PRESET
 from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study
 from fcil_proto.commands import running as command
 
+if TYPE_CHECKING:
+    from fcil_backbone import commands
+else:
+    commands = command.LazyHandlers("fcil_backbone.commands")
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    command.run(make_parser(), "export", argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = command.CommandParser(
         prog="fcil-backbone",
         description="Train an extractor: in one place by FCS, or across a fleet's devices.",
     )
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, add_arguments, summary in (
-        ("fcs", _fcs, "train by FCS, and write an extractor and its prototypes"),
-        ("start", _start, "write the network that `aggregator train` starts from"),
-        ("device", _device, "run a device that trains the fleet's network on a folder"),
-        ("evaluate", _evaluate, "print the accuracy of a fleet's network on a folder"),
-        ("export", _export, "freeze a fleet's network into an extractor"),
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, add_arguments, handler, summary in (
+        ("fcs", _fcs, commands.fcs, "train by FCS, and write an extractor and its prototypes"),
+        ("start", _start, commands.start, "write the network that `aggregator train` starts from"),
+        (
+            "device",
+            _device,
+            commands.device,
+            "run a device that trains the fleet's network on a folder",
+        ),
+        (
+            "evaluate",
+            _evaluate,
+            commands.evaluate,
+            "print the accuracy of a fleet's network on a folder",
+        ),
+        ("export", _export, commands.export, "freeze a fleet's network into an extractor"),
     ):
-        add_arguments(subparsers.add_parser(name, help=summary, description=summary))
-    parser.set_defaults(run=_run)
-    command.run(parser, "export", argv)
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    getattr(import_module("fcil_backbone.commands"), arguments.command)(arguments)
+        added = subparsers.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=handler)
+        add_arguments(added)
+    return parser
 
 
 def _fcs(parser: argparse.ArgumentParser) -> None:

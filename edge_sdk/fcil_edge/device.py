@@ -51,12 +51,14 @@ class Device(TeachingCalls, Predicting):
     Args:
         state: The folder, which is made if need be. One Device owns it at a time.
         join: A code from `aggregator invite`, needed once. The default is `FCIL_JOIN`.
-        extractor: A file, an `Extractor` or a list of them, to use instead of a download.
+        extractor: A file, an `Extractor` or a list of them, to use instead of a download. A file
+            is copied into the folder. A list is for both sides of an upgrade.
         space: For a fleet of plain vectors, the name of their embedding. The folder remembers it.
         address: The aggregator's new HOST:PORT.
         name: What the operator sees this device as. The folder remembers it.
         threads: For inference.
-        provider: "cpu", "openvino" or "cuda".
+        provider: "cpu", "openvino", "openvino-bfloat16" or "cuda". OpenVINO needs the extra of that
+            name, and CUDA needs an fp16 or float32 file as `extractor`.
         floor: The fewest views in a shared group.
         helper: In a masked fleet, a code from `aggregator helper invite`, needed once. The
             default is `FCIL_HELPER`, and "" is none. A device with one shares nothing unmasked.
@@ -67,7 +69,8 @@ class Device(TeachingCalls, Predicting):
         background: False connects only during `share`, `sync` and a download.
         pace: The fewest seconds between heads that are fetched in the background.
         budget: A limit on bytes. Such a device sits rounds out.
-        on_head: Called with the class names after each new head, on a thread of its own.
+        on_head: Called with the class names after each new head, on a thread of its own, one call
+            at a time. It may call the device. `sync` waits up to a second for it.
         trainer: For whole-network training.
 
     Raises:

@@ -19,13 +19,14 @@ class Predictor(Predicting):
     """Predicts as the device in the folder `state` does, and follows its changes.
 
     It writes nothing and opens no link. Any number of processes and threads may have one, whether
-    or not the `Device` is open, and it survives a fork.
+    or not the `Device` is open, and it survives a fork. It has the device's `predict`,
+    `predict_all`, `predict_features`, `watch` and `classes`.
 
     Args:
         state: A device's state folder.
         extractor: Needed only if the device was given a loaded `Extractor`, which is not copied.
         threads: For inference.
-        provider: "cpu", "openvino" or "cuda".
+        provider: As for `Device`.
 
     Raises:
         StateError: The folder holds no device, or is damaged.

@@ -18,17 +18,17 @@ from fcil_export.settings import (
     FeatureSet,
     Layout,
 )
-from fcil_proto.commands.running import positive, run
+from fcil_proto.commands.running import CommandParser, positive, run
 from fcil_proto.errors import InputError
 from fcil_proto.extractor import Fit, Interpolation, Precision, Preprocessing
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run(_parser(), "export", argv)
+    run(make_parser(), "export", argv)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def make_parser() -> argparse.ArgumentParser:
+    parser = CommandParser(
         prog="fcil-export",
         description="Write one verified ONNX file: a fleet's extractor, or a whole classifier.",
         # Only what was given is passed on, so that options which do not apply can be refused.

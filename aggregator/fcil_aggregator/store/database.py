@@ -129,4 +129,7 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def damaged(cause: object) -> StateError:
-    return StateError(f"The store seems damaged: {cause}. Run `aggregator restore` with a backup.")
+    return StateError(
+        f"The store seems damaged: {cause}. Run `aggregator restore` with a backup, "
+        "into a new state folder."
+    )

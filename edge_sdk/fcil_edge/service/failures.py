@@ -7,24 +7,37 @@ from fcil_edge.service.schemas import Failure
 from fcil_edge.teaching.results import ChangeError, LearnError
 from fcil_proto import errors
 
-STATUS_OF_CODE = {
-    "bad_input": HTTPStatus.BAD_REQUEST,
-    "bad_token": HTTPStatus.UNAUTHORIZED,
-    "bad_host": HTTPStatus.FORBIDDEN,
-    "bad_origin": HTTPStatus.FORBIDDEN,
-    "not_found": HTTPStatus.NOT_FOUND,
-    "wrong_method": HTTPStatus.METHOD_NOT_ALLOWED,
-    "too_slow": HTTPStatus.REQUEST_TIMEOUT,
-    "no_classes": HTTPStatus.CONFLICT,
-    "too_large": HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    "bad_image": HTTPStatus.UNPROCESSABLE_ENTITY,
-    "internal": HTTPStatus.INTERNAL_SERVER_ERROR,
-    "sync_failed": HTTPStatus.BAD_GATEWAY,
-    "bad_extractor": HTTPStatus.SERVICE_UNAVAILABLE,
-    "bad_state": HTTPStatus.SERVICE_UNAVAILABLE,
-    "busy": HTTPStatus.SERVICE_UNAVAILABLE,
-    "sync_timeout": HTTPStatus.GATEWAY_TIMEOUT,
+FAILURES = {
+    "bad_input": (HTTPStatus.BAD_REQUEST, "An option, the form or the vectors cannot be used."),
+    "bad_token": (HTTPStatus.UNAUTHORIZED, "The token is missing or wrong."),
+    "bad_host": (HTTPStatus.FORBIDDEN, "`Host` is not one of the service's names."),
+    "bad_origin": (HTTPStatus.FORBIDDEN, "The caller is another site's page."),
+    "not_found": (HTTPStatus.NOT_FOUND, "There is no such operation."),
+    "wrong_method": (HTTPStatus.METHOD_NOT_ALLOWED, "The operation takes another method."),
+    "too_slow": (HTTPStatus.REQUEST_TIMEOUT, "The body took too long to arrive."),
+    "no_classes": (HTTPStatus.CONFLICT, "The device has nothing to predict yet."),
+    "too_large": (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The request is over a limit."),
+    "bad_image": (
+        HTTPStatus.UNPROCESSABLE_ENTITY,
+        "An image is unreadable, or is known as another class. The others were used.",
+    ),
+    "internal": (HTTPStatus.INTERNAL_SERVER_ERROR, "A bug, which the service's stderr describes."),
+    "sync_failed": (
+        HTTPStatus.BAD_GATEWAY,
+        "The fleet refused, or is out of reach. Nothing is lost.",
+    ),
+    "bad_extractor": (
+        HTTPStatus.SERVICE_UNAVAILABLE,
+        "The extractor does not work here, or an extra is missing.",
+    ),
+    "bad_state": (HTTPStatus.SERVICE_UNAVAILABLE, "The disk is full or damaged."),
+    "busy": (HTTPStatus.SERVICE_UNAVAILABLE, "Too many calls are under way. Nothing was changed."),
+    "sync_timeout": (
+        HTTPStatus.GATEWAY_TIMEOUT,
+        "The sync ran out of time, or the extractor took over 30 s to download.",
+    ),
 }
+"""For each code of a failure, its HTTP status and its cause."""
 _CODE_OF_ERROR: dict[type, str] = {
     errors.FcilError: "bad_input",
     errors.ImageError: "bad_image",
@@ -39,7 +52,7 @@ _CODE_OF_ERROR: dict[type, str] = {
 
 
 class RequestError(errors.InputError):
-    """The service itself refuses. `code` is a key of `STATUS_OF_CODE`."""
+    """The service itself refuses. `code` is a key of `FAILURES`."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

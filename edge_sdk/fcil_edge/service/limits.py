@@ -1,25 +1,26 @@
-"""What one request may ask of the service. docs/service.md lists these."""
+"""What one request may ask of the service. The HTTP reference lists these."""
 
 UPLOAD_BYTES = 32 * 2**20
-"""A body of images."""
+"""Bytes in a body of images."""
 JSON_BYTES = 8 * 2**20
-"""A JSON body, which takes several times its size once it is decoded."""
+"""Bytes in a JSON body, which takes several times its size once it is decoded."""
 IMAGES = 1000
 """Images in one request."""
 FORM_PARTS = 4 * IMAGES
 """Parts of a form, which leaves room for a label for each image, or for a list of classes."""
 BODY_SECONDS = 60
-"""For a body to arrive."""
+"""Seconds for a body to arrive."""
 CALLS_AT_ONCE = 4
-"""Of one operation. Later ones wait their turn."""
+"""Calls of one operation that run at once. Later ones wait their turn."""
 BODIES_IN_MEMORY = 3
-"""When one operation's bodies take as much as this many of the largest, only one more is read."""
+"""Bodies of the largest size in memory for one operation. Past that, they are read one by one."""
 OPEN_CALLS = 256
 """Calls that are being read, are waiting or are running."""
 IDLE_CONNECTIONS = 384
-"""With `OPEN_CALLS`, it leaves a process that may open 1,024 files enough for the rest."""
+"""Idle connections, past which the oldest is closed. The service then fits in 1,024 files."""
 ADDRESS_BYTES = 64 * 2**10
-"""The path and the query, which may have a label for each image."""
+"""Bytes in the path and the query, which may have a label for each image."""
 HEADER_BYTES = 8 * 2**10
+"""Bytes in one header."""
 SYNC_SECONDS = 600
-"""The longest `timeout` of a sync."""
+"""Seconds in the `timeout` of a sync."""

@@ -8,13 +8,22 @@ import msgspec
 
 from fcil_edge.service import limits
 from fcil_edge.service.credentials import TOKEN_FILE
-from fcil_edge.service.failures import STATUS_OF_CODE
+from fcil_edge.service.failures import FAILURES
 from fcil_edge.service.operations import OPERATIONS, Operation
 from fcil_edge.service.reading import IMAGE_FIELD, Body
 from fcil_edge.service.schemas import Failure
 
 _Json = dict[str, Any]
 _FILE = {"type": "string", "format": "binary"}
+_INTRODUCTION = (
+    "Teach one device of a fleet, and have it name images or vectors. Every call but the health "
+    "check needs the header `Authorization: Bearer TOKEN`. `/openapi.json` describes the API in "
+    "OpenAPI 3.1.\n\n"
+    "Options go in the query, the form or the JSON object. Repeat a field to make a list, and "
+    "percent-encode a query that is not plain ASCII. An unknown option is refused. An image is a "
+    f"file's own bytes, not base64, as the body or in the form's field `{IMAGE_FIELD}`. To correct "
+    "or unlearn one, send the very bytes that were learned."
+)
 _HEALTH = {
     "operationId": "health",
     "summary": "Whether the service answers. It does not depend on the fleet.",
@@ -40,7 +49,7 @@ def describe() -> _Json:
         "info": {
             "title": "fcil device",
             "version": version("fcil"),
-            "description": "Teach one device of a fleet, and have it name images or vectors.",
+            "description": _INTRODUCTION,
         },
         "servers": [
             {"url": "."}
@@ -104,7 +113,7 @@ def _images(body: Body) -> _Json:
 
 def _failure_codes() -> str:
     codes = defaultdict(list)
-    for code, status in STATUS_OF_CODE.items():
+    for code, (status, _) in FAILURES.items():
         codes[status.value].append(f"`{code}`")
     listed = "; ".join(f"{status} {' or '.join(own)}" for status, own in codes.items())
     return f"It failed. The status and `error` are: {listed}."

@@ -3,7 +3,7 @@
 import msgspec
 from aiohttp import web
 
-from fcil_edge.service.failures import STATUS_OF_CODE
+from fcil_edge.service.failures import FAILURES
 from fcil_edge.service.schemas import Failure
 
 _HEADERS = {
@@ -29,7 +29,8 @@ def json_reply(content: object) -> web.Response:
 
 def failure_reply(failure: Failure) -> web.Response:
     reply = json_reply(failure)
-    reply.set_status(STATUS_OF_CODE[failure.error])
+    status, _ = FAILURES[failure.error]
+    reply.set_status(status)
     if failure.error == "bad_token":
         reply.headers["WWW-Authenticate"] = "Bearer"
     return reply

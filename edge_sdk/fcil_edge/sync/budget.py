@@ -28,7 +28,12 @@ _LARGEST_STEP = 32 * 1024
 
 @dataclass(frozen=True)
 class Budget:
-    """At most `bytes` on the socket, both ways together, in each period of `days`."""
+    """A limit on a device's bytes, which holds across restarts and wrong clocks.
+
+    Attributes:
+        bytes: The most on the socket in one period, both ways together.
+        days: The length of a period, which is 30 unless given.
+    """
 
     bytes: int
     days: float = 30

@@ -137,11 +137,25 @@ def _first_of(messages: list[str]) -> str:
 class LeftOut:
     """Images of the class `name` that this device offered, and that the fleet's head lacks.
 
+    | Reason | Meaning | In the own head |
+    |---|---|---|
+    | `removed`, `dropped`, `blocked` | The operator took them out | No |
+    | `expired` | They are older than the fleet's `max_age` | No |
+    | `disputed`, `harmful` | They were set aside, and look like the class in `detail` | Yes |
+    | `no_room`, `full` | A limit on classes is reached. They are offered again later | Yes |
+    | `pin`, `rollback` | The operator has put an earlier head in force | Yes |
+    | `untrained` | The method needs rounds, and no device has taken part yet | Yes |
+    | `extractor` | This device cannot run the fleet's new extractor | Yes |
+    | `unfilled` | Masked: too few devices have taught the class since its last batch | Yes |
+    | `helper` | Masked: the helper is out of reach, or has not approved the terms | Yes |
+    | `refused` | Masked: the helper does not admit the device's code. Give it a new one | Yes |
+    | `impossible` | Masked: some device in the same batch sent garbage | Yes |
+    | `withdrawn` | Masked: another piece of the batch was taken back or dropped | Yes |
+
     Attributes:
-        reason: `removed`, `dropped` or `blocked` by the operator; `expired`, being older than the
-            fleet's `max_age`; `disputed` or `harmful`, as the aggregator judged; `no_room` for
-            another class; what `Synced.held_back` says; or, in a masked fleet,
-            one of the reasons in docs/privacy.md, such as `unfilled`.
+        name: The class.
+        reason: One of the reasons above.
+        images: How many images the head lacks for that reason.
         detail: The class that images which were set aside look like, or why there was no room.
     """
 

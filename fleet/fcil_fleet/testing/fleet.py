@@ -25,13 +25,30 @@ _PUBLIC_IMAGES = 500
 
 
 class Fleet:
-    """Devices are numbered from 0, and `fleet[0]` is the first. Leaving `with` deletes it all.
+    """A real aggregator and real devices on loopback. Leaving `with` deletes it all.
 
-    `extractor` is a file, "tiny" for the built-in one, or None for a fleet that has none yet.
-    With `features`, it is a fleet of plain vectors of that length, in `space`, and has no images.
-    With `privacy="masked"` it has a `helper` too. `epsilon` then adds noise, after whitening by
-    `public`: a folder of images or a .npy file, which the tiny extractor can do without.
-    `settings` are the aggregator's; any other option goes to every `Device`.
+    Args:
+        devices: How many devices to start with. `fleet[0]` is the first.
+        extractor: A file, "tiny" for the built-in one, or None for a fleet that has none yet.
+        features: The length of the vectors, for a fleet of plain vectors.
+        space: The name of those vectors' embedding.
+        method: How heads are learned.
+        privacy: "masked" runs a real helper too, which approves any terms.
+        epsilon: The ε of a masked fleet. No seed repeats its noise.
+        public: With an ε, a folder of images or a .npy file. The tiny extractor needs none.
+        seed: The seed of the made-up images and of the aggregator.
+        link: A link such as "lte-m", to which every device is really throttled.
+        trainers: One for each of the first devices, for whole-network training.
+        settings: The aggregator's settings.
+        timeout: The seconds that each wait may take.
+        **device_options: Options for every `Device`.
+
+    Attributes:
+        devices: The real `Device` objects.
+        operator: The operator's commands as methods, such as `invite()`.
+        state: The aggregator's state folder.
+        wires: The relay on each device's link. `wires[n].bytes` counts what it has carried.
+        helper: The helper of a masked fleet.
     """
 
     def __init__(
@@ -96,7 +113,7 @@ class Fleet:
         return file
 
     def add_device(self, **options: Any) -> Device:
-        """One more device, joined and up to date. `extractor=None` makes it download the file."""
+        """Add a device, joined and up to date. `extractor=None` makes it download the file."""
         index, wire = len(self.devices), FaultyProxy(self._loop, self._host.target)
         self.wires.append(wire)
         own: dict[str, Any] = {"name": f"device-{index}", "helper": ""}
@@ -113,6 +130,7 @@ class Fleet:
         return Device(self.device_state(index), join, **self._options[index])
 
     def device_state(self, device: int) -> Path:
+        """Return a device's state folder."""
         return self.folder / f"device-{device}"
 
     def __getitem__(self, device: int) -> Device:
@@ -124,10 +142,11 @@ class Fleet:
     # Learning
 
     def images(self, label: str, count: int = 10) -> list[Pixels]:
-        """New made-up images of a class, which the tiny extractor tells from any other class."""
+        """Make up new images of a class, which the tiny extractor tells from any other class."""
         return tiny_images(label, count, self._rng)
 
     def image(self, label: str) -> Pixels:
+        """Make up one new image of a class."""
         return self.images(label, 1)[0]
 
     def teach(self, device: int, *labels: str, count: int = 10) -> None:
@@ -140,7 +159,7 @@ class Fleet:
 
     @contextlib.contextmanager
     def task(self) -> Iterator[None]:
-        """All that is learned in the block is one task. Then every linked device has its head."""
+        """Make one task of all that a `with` block learns, and give linked devices its head."""
         if self._in_task:
             yield
             return
@@ -163,7 +182,7 @@ class Fleet:
             pass
 
     def upgrade(self, extractor: Path | str) -> None:
-        """As `aggregator upgrade`. On return, linked devices have the new extractor."""
+        """Do as `aggregator upgrade` does. On return, linked devices have the new extractor."""
         self.operator.upgrade(Path(extractor))
         self.sync()
 
@@ -178,7 +197,7 @@ class Fleet:
         ]
 
     def status(self) -> Status:
-        """What `aggregator status` shows."""
+        """Return what `aggregator status` shows."""
         return self._host.status()
 
     # Faults
@@ -188,6 +207,7 @@ class Fleet:
         self.wires[device].set("frozen" if silently else "cut")
 
     def restore(self, device: int) -> None:
+        """Bring a device's link back after `cut`."""
         self.wires[device].set("up")
 
     def restart_device(self, device: int, join: str | None = None, **options: Any) -> Device:
@@ -201,18 +221,22 @@ class Fleet:
         return self.devices[device]
 
     def stop_aggregator(self) -> None:
+        """Stop the aggregator, and keep its state."""
         self._host.stop()
 
     def restart_aggregator(self) -> None:
+        """Start the aggregator again from its state."""
         self._host.stop()
         self._host.start()
         for wire in self.wires:
             wire.target = self._host.target
 
     def stop_helper(self) -> None:
+        """Stop a masked fleet's helper, and keep its state."""
         self._live_helper().stop()
 
     def restart_helper(self) -> None:
+        """Start a masked fleet's helper again from its state."""
         self._live_helper().stop()
         self._live_helper().start()
 
@@ -228,6 +252,7 @@ class Fleet:
             wire.close()
 
     def close(self) -> None:
+        """Stop everything, and delete all state."""
         self._stack.close()
 
     def __enter__(self) -> Self:

@@ -24,10 +24,13 @@ _FEW_FEATURES = 8
 
 @dataclass(frozen=True)
 class Prediction:
-    """`score` is the probability of `label`, given that the image is of some known class.
+    """The answer for one image.
 
-    `novelty` is about how many standard deviations the image is from a typical member of that
-    class. `top` has the best labels with their scores.
+    Attributes:
+        label: The class that scores highest.
+        score: The probability of `label`, given that the image is of some known class.
+        novelty: About how many standard deviations the image is from a typical member of it.
+        top: The best labels with their scores, best first.
     """
 
     label: str
