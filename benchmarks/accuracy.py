@@ -15,8 +15,8 @@ from unittest import mock
 
 import numpy as np
 
+from fcil_datasets.splits import load_dataset
 from fcil_edge import LearnError
-from fcil_edge.datasets.splits import load_dataset
 from fcil_fleet import Fleet
 from fcil_fleet.reporting.report import write_report
 from fcil_fleet.simulation import scoring

@@ -14,7 +14,7 @@ from extraction_tools import exported, sample, start, table
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from fcil_edge.datasets.splits import Split, load_dataset
+from fcil_datasets.splits import Split, load_dataset
 from fcil_edge.inference.extractor import Extractor
 from fcil_export.comparison.timing import Embed, speeds
 from fcil_export.presets import PRESETS

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from extraction_tools import start, table
 
-from fcil_edge.datasets.splits import Dataset, Split, load_dataset
+from fcil_datasets.splits import Dataset, Split, load_dataset
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.providers import PROVIDERS
 from fcil_export.comparison.learning import ClassFeatures, learn_head, named_rightly

@@ -9,7 +9,7 @@ from extraction_tools import exported, sample, start, table
 from sklearn.covariance import shrunk_covariance
 from sklearn.model_selection import StratifiedKFold
 
-from fcil_edge.datasets.splits import Split, folder_split
+from fcil_datasets.splits import Split, folder_split
 from fcil_edge.inference.extractor import Extractor
 from fcil_export.comparison.timing import speeds
 from fcil_proto.commands.running import positive, run

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_export.export import export_extractor
 
 

@@ -22,7 +22,7 @@ import numpy as np
 from accuracy import Lab
 from PIL import Image
 
-from fcil_edge.datasets.splits import Dataset
+from fcil_datasets.splits import Dataset
 from fcil_edge.inference.images import prepare
 from fcil_edge.inference.runtime import Session
 from fcil_fleet import Fleet

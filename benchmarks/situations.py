@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fcil_edge import LearnError
 from fcil_edge.sync import entry_messages
-from fcil_edge.sync.rounds import Rounds
+from fcil_edge.sync.rounds import RoundAnswerer
 from fcil_fleet import Fleet
 from fcil_fleet.simulation import scoring
 from fcil_proto.arrays import Array
@@ -131,7 +131,11 @@ def poisoning(lab, out):
         "flipped signs": lambda x: -x,
         "counts of 100,000": None,
     }
-    groups_message, train_head, liars = entry_messages._groups, Rounds._train_head, list("01234")
+    groups_message, train_head, liars = (
+        entry_messages._groups,
+        RoundAnswerer._train_head,
+        list("01234"),
+    )
     lab.row("honest")
     for name, attack in attacks.items():
 
@@ -154,7 +158,7 @@ def poisoning(lab, out):
 
         with (
             mock.patch.object(entry_messages, "_groups", lying_groups),
-            mock.patch.object(Rounds, "_train_head", lying_train),
+            mock.patch.object(RoundAnswerer, "_train_head", lying_train),
         ):
             lab.row(name)
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fcil_edge.datasets.splits import Dataset, Split
+from fcil_datasets.splits import Dataset, Split
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_learning.evaluation.scenario import Scenario

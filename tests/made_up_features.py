@@ -6,7 +6,7 @@ from fcil_learning.heads.statistics import statistics_of
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Job, build_alone
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.taught import Taught
+from fcil_learning.predicting.taught import TaughtRows
 from fcil_proto.head import transform
 
 
@@ -67,4 +67,4 @@ def taught(name, features, *, views=None, kind="sqrt-l2", in_head=False):
     """A row for each raw feature. They are distinct views, unless they share `views`."""
     ones = np.ones(len(features), "f4")
     shares = ones if views is None else ones * views / len(ones)
-    return Taught(name, transform(features, kind), shares, ones, in_head)
+    return TaughtRows(name, transform(features, kind), shares, ones, in_head)

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from fcil_edge.service.server import Settings, serving
+from fcil_edge.service.server import ServiceSettings, serving
 from fcil_fleet.testing.loop_thread import LoopThread
 from fcil_fleet.testing.tiny import tiny_images
 
@@ -91,7 +91,9 @@ class Client:
 def served(device, state, **settings):
     with contextlib.closing(LoopThread("service")) as loop:
         stack = contextlib.AsyncExitStack()
-        service = loop.run(stack.enter_async_context(serving(device, state, Settings(**settings))))
+        service = loop.run(
+            stack.enter_async_context(serving(device, state, ServiceSettings(**settings)))
+        )
         try:
             yield Client(service.url, service.access.token, service.certificate)
         finally:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fcil_aggregator.admin import status
 from fcil_aggregator.admin.creation import create_or_check
 from fcil_aggregator.admin.operator import Operator
-from fcil_aggregator.coordination.core import Result
+from fcil_aggregator.coordination.core import BuildResult
 from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.rounds import RoundRunner
 from fcil_aggregator.serving import tls
@@ -83,7 +83,7 @@ class StoredFleet(contextlib.AbstractContextManager):
     def make_head(self):
         """Close the task, and return the head in force."""
         self.operator.close_task()
-        assert self._loop.run(self._maker.make()) is Result.DONE
+        assert self._loop.run(self._maker.make()) is BuildResult.DONE
         return self._live.current.head
 
     def row(self):

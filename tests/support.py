@@ -17,7 +17,7 @@ from PIL import Image
 
 from fcil_aggregator.store import classes, groups
 from fcil_aggregator.store.schema import ledger, task_ends
-from fcil_edge.datasets.splits import Dataset, Split
+from fcil_datasets.splits import Dataset, Split
 from fcil_fleet.testing.tiny import tiny_images
 
 SCRIPTS = Path(sys.executable).parent

@@ -17,8 +17,8 @@ from fcil_backbone.options import chosen, chosen_recipe
 from fcil_backbone.presets import FCS_PRESETS, PAPERS_PRESET
 from fcil_backbone.runs import progress_bars, write_json
 from fcil_backbone.scoring import score
+from fcil_datasets.splits import Split, folder_split, load_dataset
 from fcil_edge import Device
-from fcil_edge.datasets.splits import Split, folder_split, load_dataset
 from fcil_edge.folders import image_files
 from fcil_edge.inference.images import prepare
 from fcil_export.build import ExportReport

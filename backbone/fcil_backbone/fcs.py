@@ -23,8 +23,8 @@ from fcil_backbone.schedules import image_size, stepped, trapezoid
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import MIN_GROUP, FcsTraining, Study, Training
 from fcil_backbone.steps import Descent, forward, shuffled_batches
-from fcil_edge.datasets.splits import Dataset
-from fcil_learning.evaluation.metrics import Score
+from fcil_datasets.splits import Dataset
+from fcil_learning.evaluation.metrics import TaskScore
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
 
@@ -40,7 +40,7 @@ class TaskResult:
 
     network: Network
     group_means: GroupMeans
-    scores: list[Score]
+    scores: list[TaskScore]
 
 
 class TaskTrainer(nn.Module):
@@ -214,7 +214,7 @@ class FcsRun:
                 raise StateError(f"{path} is from another version of fcil. Resume it with that.")
             if saved["learned"] is None:
                 return None, saved["midway"]
-            scores = [Score(*result) for result in saved["learned"]["scores"]]
+            scores = [TaskScore(*result) for result in saved["learned"]["scores"]]
             sizes = [len(task) for task in self.tasks[: len(scores)]]
             network = Network(self.settings, sum(sizes), sizes[-1]).move_to(self.hardware.processor)
             network.load_state_dict(saved["learned"]["network"])

@@ -18,7 +18,7 @@ from fcil_backbone.network import Network, load_pretrained
 from fcil_backbone.schedules import image_size, round_rate
 from fcil_backbone.settings import MIN_GROUP, Recipe, check_classes, read_recipe, write_recipe
 from fcil_backbone.steps import Descent, balancing_offsets, forward, shuffled_batches
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_proto.errors import InputError
 from fcil_proto.files import write_atomically
 

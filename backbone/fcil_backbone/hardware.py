@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_edge.inference.images import prepare
 from fcil_export.settings import first_line
 from fcil_proto.errors import InputError

@@ -13,14 +13,14 @@ from fcil_backbone.presets import (
     TUNING_PRESET,
     FederatedPreset,
 )
-from fcil_backbone.settings import Recipe, Settings
+from fcil_backbone.settings import Recipe, SettingsGroup
 from fcil_export.settings import DEFAULT_WEIGHTS, FeatureSet
 from fcil_proto.errors import InputError
 
-_Group = TypeVar("_Group", bound=Settings)
+_Group = TypeVar("_Group", bound=SettingsGroup)
 
 
-def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
+def add_settings(parser: argparse.ArgumentParser, kind: type[SettingsGroup], title: str) -> None:
     """One option for each field of `kind`. An option left out keeps the preset's value."""
     group = parser.add_argument_group(f"{title} (the preset gives the defaults)")
     fields = get_type_hints(kind, include_extras=True)

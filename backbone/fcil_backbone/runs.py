@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from rich.progress import TaskID
 
 from fcil_backbone.settings import FORMAT_1_VALUES, Study, check_classes
-from fcil_edge.datasets.splits import Dataset
+from fcil_datasets.splits import Dataset
 from fcil_learning.evaluation.scenario import Scenario
 from fcil_proto.commands import display
 from fcil_proto.errors import InputError, StateError

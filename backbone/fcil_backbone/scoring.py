@@ -2,13 +2,13 @@
 
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.network import Network
-from fcil_edge.datasets.splits import Split
-from fcil_learning.evaluation.metrics import Score, task_score
+from fcil_datasets.splits import Split
+from fcil_learning.evaluation.metrics import TaskScore, task_score
 
 
 def score(
     network: Network, test: Split, tasks: list[list[str]], size: int, hardware: Hardware
-) -> Score:
+) -> TaskScore:
     """Test `network` on the classes of `tasks`, which name its outputs in order."""
     classes = [name for task in tasks for name in task]
     network.move_to(hardware.processor)

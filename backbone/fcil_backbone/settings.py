@@ -42,7 +42,7 @@ def _about(description: str, low: float | None = None, high: float | None = None
     return Meta(description=description, ge=low, le=high)
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class SettingsGroup(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A flat group of settings."""
 
     def changed(self, **changes: Any) -> Self:
@@ -57,7 +57,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.structs.asdict(self)
 
 
-class Study(Settings, frozen=True):
+class Study(SettingsGroup, frozen=True):
     """Which images a run learns, and in which order."""
 
     scenario: Annotated[str, _about("first classes + later tasks x their classes")] = "50+5x10"
@@ -67,7 +67,7 @@ class Study(Settings, frozen=True):
     seed: Annotated[int, _about("seeds everything but the class order", 0, 2**32 - 1)] = 0
 
 
-class Federation(Settings, frozen=True):
+class Federation(SettingsGroup, frozen=True):
     """A simulated fleet and its rounds. The defaults are FCLPF's for CIFAR-100."""
 
     devices: Annotated[int, _about("the number of devices", 1, 10_000)] = 50
@@ -79,7 +79,7 @@ class Federation(Settings, frozen=True):
     head_rounds: Annotated[int, _about("a head's rounds a task; 0 for the method's", 0, 10_000)] = 0
 
 
-class Training(Settings, frozen=True):
+class Training(SettingsGroup, frozen=True):
     """A ResNet and how it learns one task. The defaults are FCLPF's for CIFAR-100."""
 
     stem: Annotated[Literal[3, 4, 7], _about("3x3; 4x4 at stride 2; or ImageNet's 7x7")] = 3

@@ -18,7 +18,7 @@ from fcil_edge.sync import greeting, leaving
 from fcil_edge.sync.budget import Account, Budget
 from fcil_edge.sync.consent import Consent, use_helper
 from fcil_edge.sync.events import Goal
-from fcil_edge.sync.rounds import NetworkTrainer, Rounds
+from fcil_edge.sync.rounds import NetworkTrainer, RoundAnswerer
 from fcil_edge.sync.session import Preferences
 from fcil_edge.sync.stored_member import StoredMember
 from fcil_edge.sync.stored_outbox import SendingChoices, StoredOutbox
@@ -132,7 +132,7 @@ class Device(TeachingCalls, Predicting):
             self._classifier = classifier = LiveClassifier(store)
             self._provision(sources)
             self._teacher = Teacher(store, extractors, classifier, self._notify_taught)
-            self._rounds = Rounds(store, self._floor, on_heads=rounds, trainer=trainer)
+            self._rounds = RoundAnswerer(store, self._floor, on_heads=rounds, trainer=trainer)
             choices = SendingChoices(self._floor, rounds, sends_scores)
             outbox = StoredOutbox(store, classifier, self._teacher.released, choices)
             member = StoredMember(store, extractors, classifier, outbox, self._rounds, consent)

@@ -30,7 +30,7 @@ _COUNTER = "num_batches_tracked"
 
 
 @dataclass(frozen=True)
-class _Weights:
+class _CheckpointTensors:
     """Tensors under the keys `path` of a checkpoint, with `prefix` taken off their names."""
 
     path: tuple[str, ...]
@@ -85,17 +85,19 @@ def _read(file: str) -> object:
         ) from error
 
 
-def _tensor_groups(saved: object, path: tuple[str, ...]) -> Iterator[_Weights]:
+def _tensor_groups(saved: object, path: tuple[str, ...]) -> Iterator[_CheckpointTensors]:
     """The tensors of each dictionary, at any depth."""
     if isinstance(saved, list | tuple):
         saved = dict(enumerate(saved))
     if isinstance(saved, Mapping):
-        yield _Weights(path, "", {str(k): x for k, x in saved.items() if isinstance(x, Tensor)})
+        yield _CheckpointTensors(
+            path, "", {str(k): x for k, x in saved.items() if isinstance(x, Tensor)}
+        )
         for key, value in saved.items():
             yield from _tensor_groups(value, (*path, str(key)))
 
 
-def _at_each_prefix(group: _Weights, first: str) -> Iterator[_Weights]:
+def _at_each_prefix(group: _CheckpointTensors, first: str) -> Iterator[_CheckpointTensors]:
     """Each part of `group` that could be a network whose first tensor is called `first`."""
     for name in group.tensors:
         if name == first or name.endswith(f".{first}"):
@@ -105,22 +107,22 @@ def _at_each_prefix(group: _Weights, first: str) -> Iterator[_Weights]:
                 for key, tensor in group.tensors.items()
                 if key.startswith(prefix)
             }
-            yield _Weights(group.path, prefix, inner)
+            yield _CheckpointTensors(group.path, prefix, inner)
 
 
-def _differing(weights: _Weights, needed: Mapping[str, Tensor]) -> list[str]:
+def _differing(weights: _CheckpointTensors, needed: Mapping[str, Tensor]) -> list[str]:
     shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
     return [name for name, tensor in needed.items() if shapes.get(name) != tensor.shape]
 
 
-def _is_numbered(group: _Weights, first: Tensor) -> bool:
+def _is_numbered(group: _CheckpointTensors, first: Tensor) -> bool:
     return any(
         re.search(r"(^|\.)0\.weight$", name) and tensor.shape == first.shape
         for name, tensor in group.tensors.items()
     )
 
 
-def _choose(fitting: list[_Weights], file: str) -> _Weights:
+def _choose(fitting: list[_CheckpointTensors], file: str) -> _CheckpointTensors:
     for key in _PREFERRED_KEYS:
         if preferred := [weights for weights in fitting if weights.path == (key,)]:
             fitting = preferred
@@ -133,7 +135,7 @@ def _choose(fitting: list[_Weights], file: str) -> _Weights:
     return fitting[0]
 
 
-def _left_over(weights: _Weights, model: Any) -> list[str]:
+def _left_over(weights: _CheckpointTensors, model: Any) -> list[str]:
     # Buffers too, since older versions of timm saved tables that it now computes.
     known = {*model.state_dict(), *dict(model.named_buffers())}
     classifier = model.pretrained_cfg.get("classifier") or ()

@@ -25,7 +25,7 @@ from fcil_proto.messages import Model
 from fcil_proto.names import clean_name, name_key
 
 
-class HeadScore(msgspec.Struct):
+class HeadEvaluation(msgspec.Struct):
     """Accuracies are in percent.
 
     `accuracy` is over the `images` of the classes that the head has, and None if there are none.
@@ -46,7 +46,7 @@ class HeadScore(msgspec.Struct):
 class Evaluation(msgspec.Struct):
     """`heads` is newest first. `notes` tells of the files that were left out."""
 
-    heads: list[HeadScore]
+    heads: list[HeadEvaluation]
     notes: list[str]
 
 
@@ -127,7 +127,9 @@ def _embed(extractor: Extractor, found: ClassFolders) -> tuple[Floats, list[str]
     return np.array(features), labels, errors
 
 
-def _score(stored: _StoredHeads, row: HeadRow, features: Floats, truth: list[str]) -> HeadScore:
+def _score(
+    stored: _StoredHeads, row: HeadRow, features: Floats, truth: list[str]
+) -> HeadEvaluation:
     head = Head(stored.models[row])
     # Classes that have been merged since the head was made are one class here.
     answers = stored.names.of(head.names)
@@ -139,7 +141,7 @@ def _score(stored: _StoredHeads, row: HeadRow, features: Floats, truth: list[str
         for index, answer in zip(known, best, strict=True):
             confusion[places[truth[index]], places[answers[answer]]] += 1
     right = int(confusion.trace())
-    return HeadScore(
+    return HeadEvaluation(
         version=row.version,
         in_force=row.tag == stored.tag_in_force,
         created=row.created,

@@ -416,7 +416,7 @@ class Review(Message, frozen=True):
     since: Receipt = b""
 
 
-class LeftOut(Record, frozen=True):
+class LeftOutGroups(Record, frozen=True):
     """Groups that no head reads. docs/protocol.md lists the reasons.
 
     `cause` is `expired` or `blocked` for groups that a rule of the operator's has `dropped`.
@@ -445,7 +445,7 @@ class Standing(Message, frozen=True):
 
     edition: Tag
     aliases: dict[str, str] = {}
-    left_out: tuple[LeftOut, ...] = ()
+    left_out: tuple[LeftOutGroups, ...] = ()
     pooled: tuple[Pooled, ...] = ()
     mark: Receipt = b""
     is_partial: bool = False

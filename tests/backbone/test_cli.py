@@ -18,8 +18,8 @@ from fcil_aggregator.settings import make_settings
 from fcil_backbone.cli import main
 from fcil_backbone.federated import FleetNetwork
 from fcil_backbone.presets import FEDERATED_PRESETS, QUICK_PRESET, TUNING_PRESET
+from fcil_datasets.splits import folder_split
 from fcil_edge import Device, Extractor
-from fcil_edge.datasets.splits import folder_split
 from fcil_fleet import Fleet
 from support import SCRIPTS, write_classes
 

@@ -8,7 +8,7 @@ from fcil_backbone.hardware import Hardware
 from fcil_backbone.presets import FEDERATED_FCS, FEDERATED_PRESETS, QUICK_PRESET
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import Recipe, write_recipe
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_proto.errors import InputError
 
 SMALL = Recipe(width=8, size=8, batch=16, epochs=2, augmentation="none")

@@ -26,7 +26,7 @@ EXAMPLES = [
         guessed=("a",),
     ),
     m.Amend(bytes(16), (m.Change(bytes(8), 1, None), m.Change(bytes(8), 2, "猫"))),
-    m.Standing(1, {"a": "b"}, (m.LeftOut("disputed", (bytes(8),), "b"),)),
+    m.Standing(1, {"a": "b"}, (m.LeftOutGroups("disputed", (bytes(8),), "b"),)),
     m.Train(1, HEAD.model, {"epochs": 1}),
     m.Update(1, {"weights": Array.of(np.eye(3), 4)}),
     m.Ready(3, True),

@@ -16,8 +16,8 @@ from fcil_backbone.federated import FleetNetwork, Trainer, rounds_done
 from fcil_backbone.hardware import Hardware
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import write_recipe
+from fcil_datasets.splits import load_dataset
 from fcil_edge import Extractor
-from fcil_edge.datasets.splits import load_dataset
 from fcil_fleet.training.rounds import train_task
 
 FCS = (

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fcil_edge.datasets.splits import load_dataset
+from fcil_datasets.splits import load_dataset
 from fcil_export.export import export_extractor
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate

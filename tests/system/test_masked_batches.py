@@ -82,8 +82,8 @@ def test_a_task_costs_no_more_for_the_pieces_that_wait(fcil_fleet, monkeypatch):
         after = fcil_fleet[0].traffic.total
         return after.up + after.down - before.up - before.down, len(read)
 
-    read, make = [], pieces.Piece._make
-    monkeypatch.setattr(pieces.Piece, "_make", lambda row: read.append(row) or make(row))
+    read, make = [], pieces.PieceRow._make
+    monkeypatch.setattr(pieces.PieceRow, "_make", lambda row: read.append(row) or make(row))
     fcil_fleet.restart_device(0, floor=1)
     cost_of_a_task()
     few_bytes, few_rows = cost_of_a_task()

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from fcil_datasets.splits import Dataset, Split
 from fcil_edge import AsyncDevice, Device, Predictor
-from fcil_edge.datasets.splits import Dataset, Split
 from fcil_fleet import Fleet
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate

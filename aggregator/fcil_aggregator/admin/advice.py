@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fcil_aggregator.admin.portions import Portion
-from fcil_aggregator.admin.status import Status
+from fcil_aggregator.admin.status import FleetStatus
 from fcil_aggregator.pooling.contact import HelperState
 
 _MOST_SUSPECTS = 5
@@ -51,7 +51,7 @@ class Advice:
         guard = ["--"] if any(name.startswith("-") for name in names) else []
         return shlex.join(["aggregator", *words, "--state", self.state, *guard, *names])
 
-    def problems(self, status: Status) -> list[Problem]:
+    def problems(self, status: FleetStatus) -> list[Problem]:
         """The most pressing first."""
         merged = {(item.class_name, item.into) for item in status.suggested_merges}
         return [
@@ -77,7 +77,7 @@ class Advice:
             *self._with_devices(status),
         ]
 
-    def _with_the_head(self, status: Status) -> Iterator[Problem]:
+    def _with_the_head(self, status: FleetStatus) -> Iterator[Problem]:
         if status.quality.trend == "falling" and status.quality.changed_by:
             yield from self._fall(*status.quality.changed_by, dropped=status.dropped)
         if status.held_back == "pin":
@@ -144,7 +144,7 @@ class Advice:
         when = "If the images are gone, to give up the largest part"
         yield Problem(parts, [Remedy(when, self.command("drop", *options))])
 
-    def _with_pieces(self, status: Status) -> Iterator[Problem]:
+    def _with_pieces(self, status: FleetStatus) -> Iterator[Problem]:
         privacy = status.privacy
         if privacy.helper and (cause := _HELPER_PROBLEMS.get(privacy.helper.state)):
             waiting = f" Views that wait for it: {privacy.awaiting_helper:,}. "
@@ -172,7 +172,7 @@ class Advice:
                 [shut_out] if len(names) == 1 else [],
             )
 
-    def _with_devices(self, status: Status) -> Iterator[Problem]:
+    def _with_devices(self, status: FleetStatus) -> Iterator[Problem]:
         for reason, count in status.extractor_problems.items():
             who = "One device" if count == 1 else f"{count} devices"
             undo = [Remedy("To call the upgrade off", self.command("upgrade", "--rollback"))]
@@ -190,7 +190,7 @@ class Advice:
             "To see what is left out of those tasks", self.command("accept", *older, "--dry-run")
         )
 
-    def next_steps(self, status: Status) -> list[Remedy]:
+    def next_steps(self, status: FleetStatus) -> list[Remedy]:
         """For a fleet that knows no class yet."""
         if status.classes or status.blocked:
             return []

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from fcil_aggregator.admin.portions import Criteria, Portion
 from fcil_aggregator.pooling import batches, marks, pieces
-from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
+from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, PieceRow, PieceState
 from fcil_aggregator.store import access, classes, edits, groups, schema
 from fcil_aggregator.store.edits import Edit
-from fcil_aggregator.store.groups import BATCHES, Group
+from fcil_aggregator.store.groups import BATCHES, LedgerGroup
 from fcil_proto.errors import InputError
 from fcil_proto.names import name_key
 
@@ -61,7 +61,7 @@ class PieceSelection:
         chosen = [
             piece
             for piece in self._pieces
-            if piece.dropped or (piece.batch in left_out and piece.state == State.POOLED)
+            if piece.dropped or (piece.batch in left_out and piece.state == PieceState.POOLED)
         ]
         accepted = {piece.seq for piece in chosen}
         members = pieces.by_batch(self._db, list(left_out))
@@ -78,7 +78,7 @@ class PieceSelection:
             self._mark(chosen, dropped=False)
         return found
 
-    def _mark(self, chosen: list[Piece], *, dropped: bool) -> None:
+    def _mark(self, chosen: list[PieceRow], *, dropped: bool) -> None:
         pieces.update(self._db, [piece.seq for piece in chosen], dropped=dropped)
         waiting = [piece.seq for piece in chosen if piece.state in WAITING]
         pieces.update(self._db, waiting, **pieces.UNINSPECTED)
@@ -88,7 +88,7 @@ class PieceSelection:
 
 def dropped(db: sa.Connection) -> list[Portion]:
     """What the operator has dropped, by the device that taught it."""
-    states = _pieces.state.in_([*WAITING, State.WITHDRAWN, State.FULL])
+    states = _pieces.state.in_([*WAITING, PieceState.WITHDRAWN, PieceState.FULL])
     chosen = pieces.matching(db, states, _pieces.dropped, _pieces.name.is_not(None))
     found = _groups_of(db, chosen)
     return _portions(db, chosen, found, found)
@@ -96,14 +96,14 @@ def dropped(db: sa.Connection) -> list[Portion]:
 
 def _portions(
     db: sa.Connection,
-    chosen: list[Piece],
-    of_batches: dict[bytes, Group],
-    changing: dict[bytes, Group],
+    chosen: list[PieceRow],
+    of_batches: dict[bytes, LedgerGroup],
+    changing: dict[bytes, LedgerGroup],
 ) -> list[Portion]:
     """The other views of each batch that is `changing` are counted with its first piece."""
     others = _other_views(chosen, changing)
     names = access.device_names(db, {piece.device for piece in chosen})
-    grouped: defaultdict[tuple[str, str | None], list[Piece]] = defaultdict(list)
+    grouped: defaultdict[tuple[str, str | None], list[PieceRow]] = defaultdict(list)
     for piece in chosen:
         grouped[piece.device, piece.key].append(piece)
     found = [
@@ -124,10 +124,10 @@ def _portions(
     return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
 
 
-def _reason(piece: Piece, of_batches: dict[bytes, Group]) -> str:
+def _reason(piece: PieceRow, of_batches: dict[bytes, LedgerGroup]) -> str:
     if piece.dropped:
-        return groups.State.DROPPED.value
-    if piece.state == State.POOLED and piece.batch in of_batches:
+        return groups.LedgerState.DROPPED.value
+    if piece.state == PieceState.POOLED and piece.batch in of_batches:
         return of_batches[piece.batch].state
     return "waiting" if piece.state in WAITING else piece.state
 
@@ -144,12 +144,12 @@ def _of_class(db: sa.Connection, name: str) -> sa.ColumnElement[bool]:
     return condition
 
 
-def _groups_of(db: sa.Connection, some: Iterable[Piece]) -> dict[bytes, Group]:
+def _groups_of(db: sa.Connection, some: Iterable[PieceRow]) -> dict[bytes, LedgerGroup]:
     names = {piece.batch for piece in some if piece.batch and piece.state in IN_LEDGER}
     return {group.id: group for group in batches.groups_named(db, names)}
 
 
-def _other_views(chosen: Iterable[Piece], found: dict[bytes, Group]) -> dict[bytes, int]:
+def _other_views(chosen: Iterable[PieceRow], found: dict[bytes, LedgerGroup]) -> dict[bytes, int]:
     """By batch: the views that are in none of the chosen pieces."""
     others = {name: group.views for name, group in found.items()}
     for piece in chosen:
@@ -160,7 +160,7 @@ def _other_views(chosen: Iterable[Piece], found: dict[bytes, Group]) -> dict[byt
 
 def cost_of_forgetting(db: sa.Connection, devices: list[str]) -> tuple[int, int]:
     """The images in these devices' pieces, and the other views that heads would lose with them."""
-    theirs = pieces.matching(db, _pieces.device.in_(devices), _pieces.state != State.REMOVED)
+    theirs = pieces.matching(db, _pieces.device.in_(devices), _pieces.state != PieceState.REMOVED)
     counted = {name: group for name, group in _groups_of(db, theirs).items() if group.counts}
     images = sum(piece.images for piece in theirs if piece.name)
     return images, sum(_other_views(theirs, counted).values())
@@ -178,17 +178,19 @@ def remove_class(db: sa.Connection, name: str) -> None:
     """A batch with a piece of the class goes too, even if it is withdrawn and so in no class."""
     of_class = _of_class(db, name)
     removed = pieces.matching(db, of_class)
-    db.execute(sa.update(schema.pieces).where(of_class), {"state": State.REMOVED, **pieces.EMPTIED})
+    db.execute(
+        sa.update(schema.pieces).where(of_class), {"state": PieceState.REMOVED, **pieces.EMPTIED}
+    )
     _delete_batches(db, removed)
     for known in classes.look_up(db, [name]).values():
         edits.remove_class(db, known.class_id)
 
 
-def _delete_batches(db: sa.Connection, gone: list[Piece]) -> None:
+def _delete_batches(db: sa.Connection, gone: list[PieceRow]) -> None:
     """Delete the means of these pieces' batches, here and in the helper's copies."""
     found = _groups_of(db, gone)
     others = [piece.seq for own in pieces.by_batch(db, list(found)).values() for piece in own]
-    pieces.update(db, others, state=State.WITHDRAWN)
+    pieces.update(db, others, state=PieceState.WITHDRAWN)
     edits.apply(db, (Edit(group, None) for group in found.values()))
     batches.note_changed(db, {piece.batch for piece in gone if piece.batch})
     if gone:

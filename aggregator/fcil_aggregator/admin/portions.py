@@ -6,7 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.store import access, classes, edits, fleet, sums
-from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, NO_CLASS, LedgerState
 from fcil_aggregator.store.schema import ledger, means
 
 
@@ -54,7 +54,7 @@ def portions(
     return sorted(found, key=lambda item: (-item.views, item.device_name, item.class_name))
 
 
-def left_out(db: sa.Connection, *states: State, by_device: bool = True) -> list[Portion]:
+def left_out(db: sa.Connection, *states: LedgerState, by_device: bool = True) -> list[Portion]:
     return portions(db, IS_LEFT_OUT, ledger.c.state.in_(states), by_device=by_device)
 
 
@@ -62,7 +62,7 @@ def unpaired(db: sa.Connection, space: str) -> list[Portion]:
     """The kept groups that have no mean in `space`. A masked fleet's batches have no one device."""
     has_mean = sa.exists().where(means.c.seq == ledger.c.seq, means.c.space == space)
     in_need = ledger.c.class_id.in_(sums.classes_outside(db, space))
-    conditions = in_need, ledger.c.state == State.KEPT, ~has_mean
+    conditions = in_need, ledger.c.state == LedgerState.KEPT, ~has_mean
     return portions(db, *conditions, by_device=not fleet.read(db).is_masked)
 
 

@@ -4,13 +4,13 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.pooling import contact
-from fcil_aggregator.pooling.pieces import IS_WAITING, State
+from fcil_aggregator.pooling.pieces import IS_WAITING, PieceState
 from fcil_aggregator.store import access, fleet
 from fcil_aggregator.store.schema import pieces
 from fcil_proto.masking.pieces import DELTA
 
 
-class Waiting(msgspec.Struct):
+class WaitingViews(msgspec.Struct):
     """A class's views that are in no batch, and what more one batch of them needs."""
 
     views: int
@@ -43,7 +43,7 @@ class Privacy(msgspec.Struct):
     mode: str
     epsilon: float | None = None
     delta: float | None = None
-    waiting: dict[str, Waiting] = {}
+    waiting: dict[str, WaitingViews] = {}
     awaiting_helper: int = 0
     trouble: list[Trouble] = []
     helper: Helper | None = None
@@ -65,13 +65,15 @@ def read(db: sa.Connection) -> Privacy:
         row.epsilon,
         DELTA if row.epsilon else None,
         _waiting(db, known),
-        int(db.scalar(sa.select(views).where(*IS_WAITING, pieces.c.state == State.HELPER)) or 0),
+        int(
+            db.scalar(sa.select(views).where(*IS_WAITING, pieces.c.state == PieceState.HELPER)) or 0
+        ),
         _trouble(db),
         Helper(known.state, known.detail, known.views, known.devices),
     )
 
 
-def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, Waiting]:
+def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, WaitingViews]:
     """Pieces with the lowest floor can make a batch first, so that floor counts."""
     query = sa.select(
         sa.func.min(pieces.c.name),
@@ -84,16 +86,21 @@ def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, Waiting]:
     for name, views, devices, floor in rows:
         lacks_devices = max(known.devices - devices, 0)
         lacks_views = max(max(known.views, floor) - int(views), lacks_devices)
-        found[name] = Waiting(int(views), devices, lacks_views, lacks_devices)
+        found[name] = WaitingViews(int(views), devices, lacks_views, lacks_devices)
     return found
 
 
 def _trouble(db: sa.Connection) -> list[Trouble]:
     """The device that was in the most impossible batches is first: it is the likeliest cause."""
-    refused = sa.func.count().filter(pieces.c.state == State.REFUSED)
-    batches = sa.func.count(pieces.c.batch.distinct()).filter(pieces.c.state == State.IMPOSSIBLE)
+    refused = sa.func.count().filter(pieces.c.state == PieceState.REFUSED)
+    batches = sa.func.count(pieces.c.batch.distinct()).filter(
+        pieces.c.state == PieceState.IMPOSSIBLE
+    )
     query = sa.select(pieces.c.device, refused, batches).group_by(pieces.c.device)
-    states = pieces.c.state.in_([State.REFUSED, State.IMPOSSIBLE]), pieces.c.name.is_not(None)
+    states = (
+        pieces.c.state.in_([PieceState.REFUSED, PieceState.IMPOSSIBLE]),
+        pieces.c.name.is_not(None),
+    )
     rows = db.execute(query.where(*states)).all()
     names = access.device_names(db, {row.device for row in rows})
     found = [Trouble(device, names[device], *counts) for device, *counts in rows]

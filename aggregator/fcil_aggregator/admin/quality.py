@@ -46,7 +46,7 @@ def read(db: sa.Connection) -> Quality:
         return quality.without_wrong_labels([s.scored for s in kept if s.space == wanted])
 
     upgrade, current = None, trusted
-    if row.upgrade and row.stage is not fleet.Stage.REFINE:
+    if row.upgrade and row.stage is not fleet.UpgradeStage.REFINE:
         upgrade = UpgradeQuality(quality.of_fleet(trusted), Estimate())
     elif row.previous:
         current = with_extractor(row.extractor)

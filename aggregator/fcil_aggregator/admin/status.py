@@ -16,7 +16,7 @@ from fcil_aggregator.admin.quality import Quality
 from fcil_aggregator.store import blocks, classes, cluster, entries, fleet, presence, schema
 from fcil_aggregator.store import heads as stored_heads
 from fcil_aggregator.store.fleet import FleetRow
-from fcil_aggregator.store.groups import SET_ASIDE, State
+from fcil_aggregator.store.groups import SET_ASIDE, LedgerState
 from fcil_aggregator.upgrade import moving
 from fcil_learning.evaluation.quality import Estimate
 from fcil_proto.meter import Bytes
@@ -58,7 +58,7 @@ class MergeSuggestion(msgspec.Struct):
     into: str
 
 
-class Status(msgspec.Struct):
+class FleetStatus(msgspec.Struct):
     """docs/operating.md describes each field."""
 
     serving: int
@@ -106,13 +106,13 @@ def survey(db: sa.Connection) -> Survey:
     return Survey(
         qualities.read(db),
         unpaired(db, space) if space else [],
-        batch_repair.dropped(db) if is_masked else left_out(db, State.DROPPED),
-        left_out(db, State.EXPIRED, by_device=not is_masked),
+        batch_repair.dropped(db) if is_masked else left_out(db, LedgerState.DROPPED),
+        left_out(db, LedgerState.EXPIRED, by_device=not is_masked),
         blocks.images_kept_out(db),
     )
 
 
-def read(db: sa.Connection, surveyed: Survey | None = None) -> Status:
+def read(db: sa.Connection, surveyed: Survey | None = None) -> FleetStatus:
     """The ledger is surveyed too, unless the caller still has that."""
     surveyed = surveyed or survey(db)
     row, files, registry = fleet.read(db), fleet.extractors(db), classes.rows(db)
@@ -121,7 +121,7 @@ def read(db: sa.Connection, surveyed: Survey | None = None) -> Status:
     members = sa.select(sa.func.count()).where(~schema.devices.c.revoked)
     in_use = [about for about in registry.values() if about.views]
     troubled = devices(db, (schema.devices.c.missed > 0) | schema.devices.c.unusable.is_not(None))
-    return Status(
+    return FleetStatus(
         serving=len(reports),
         method=row.method,
         privacy=privacy.read(db),

@@ -7,7 +7,7 @@ from argparse import Namespace
 from fcil_aggregator.commands.common import moment, print_json
 from fcil_aggregator.helper import server
 from fcil_aggregator.helper.store import HelperStore
-from fcil_aggregator.helper.terms import Terms
+from fcil_aggregator.helper.terms import FleetTerms
 from fcil_aggregator.helper.unmasking import BatchRules
 from fcil_proto import limits
 from fcil_proto.commands.display import print_table, printable
@@ -72,7 +72,7 @@ def approve(arguments: Namespace) -> None:
         print(f"It now serves {_described(store.approve(arguments.terms))}.")
 
 
-def _described(served: Terms) -> str:
+def _described(served: FleetTerms) -> str:
     fleet = f"fleet {served.fleet.hex()}" if served.fleet else "a fleet"
     epsilon = "no ε" if served.epsilon is None else f"ε = {served.epsilon:g}"
     spaces = printable(", ".join(served.spaces)) or "none yet"

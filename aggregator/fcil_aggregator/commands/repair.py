@@ -7,7 +7,7 @@ from typing import Any
 from fcil_aggregator.admin.portions import Portion
 from fcil_aggregator.commands.common import operating, print_json
 from fcil_aggregator.store import classes
-from fcil_aggregator.store.groups import State
+from fcil_aggregator.store.groups import LedgerState
 from fcil_proto.commands.display import print_table, printable
 
 
@@ -19,7 +19,7 @@ def drop(arguments: Namespace) -> None:
     _report(arguments, found, "drop", "Dropped")
     if arguments.json or not found:
         return
-    in_heads = [item for item in found if item.reason == State.KEPT]
+    in_heads = [item for item in found if item.reason == LedgerState.KEPT]
     for item in in_heads:
         views[item.class_name] -= item.views + item.other_views
     if emptied := sorted({item.class_name for item in in_heads if views[item.class_name] <= 0}):

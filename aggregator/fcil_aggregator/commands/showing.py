@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from fcil_aggregator.admin import status as statuses
 from fcil_aggregator.admin.advice import Advice, Remedy
 from fcil_aggregator.admin.quality import Quality
-from fcil_aggregator.admin.status import DeviceStatus, Status
+from fcil_aggregator.admin.status import DeviceStatus, FleetStatus
 from fcil_aggregator.commands.common import moment, print_json
 from fcil_aggregator.store import audit
 from fcil_aggregator.store.state_folder import open_fleet
@@ -37,7 +37,7 @@ def status(arguments: Namespace) -> None:
     _show(arguments, statuses.read, lambda found: _print_status(found, Advice(arguments.state)))
 
 
-def _print_status(found: Status, advice: Advice) -> None:
+def _print_status(found: FleetStatus, advice: Advice) -> None:
     print(f"A {found.method} fleet, {'serving' if found.serving else 'not serving'}.")
     print(f"Privacy: {found.privacy.described()}.")
     print(f"Devices: {found.online} of {found.devices} online.")
@@ -77,7 +77,7 @@ def _print_status(found: Status, advice: Advice) -> None:
         print(f"--json and the status page have {len(problems) - _MOST_PROBLEMS} more.")
 
 
-def _print_classes(found: Status) -> None:
+def _print_classes(found: FleetStatus) -> None:
     titles = ["Class", "Images", "Views"] + (["Accuracy"] if found.privacy.mode == "floor" else [])
     rows = [
         (name, about["samples"], found.views[name], _estimate(found.quality.classes.get(name)))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fcil_aggregator.admin.status import Status
-from fcil_aggregator.store.snapshot import Snapshot
+from fcil_aggregator.admin.status import FleetStatus
+from fcil_aggregator.store.snapshot import FleetSnapshot
 from fcil_proto.errors import StateError
 from fcil_proto.meter import Meter
 
@@ -16,7 +16,7 @@ from fcil_proto.meter import Meter
 class Vitals(NamedTuple):
     """What a serving process knows without asking the store."""
 
-    snapshot: Snapshot
+    snapshot: FleetSnapshot
     seconds_since_tick: float
     """Since the event loop last read the store."""
     links: int
@@ -26,7 +26,7 @@ class Vitals(NamedTuple):
 
 
 class Metrics(Collector):
-    def __init__(self, vitals: Callable[[], Vitals], status: Callable[[], Status]) -> None:
+    def __init__(self, vitals: Callable[[], Vitals], status: Callable[[], FleetStatus]) -> None:
         self._vitals, self._status = vitals, status
 
     def collect(self) -> Iterator[Metric]:
@@ -57,7 +57,7 @@ def _of_process(vitals: Vitals) -> Iterator[Metric]:
     yield traffic
 
 
-def _of_quality(status: Status) -> Iterator[Metric]:
+def _of_quality(status: FleetStatus) -> Iterator[Metric]:
     quality = status.quality
     yield GaugeMetricFamily("fcil_scored_views", "Views behind the accuracy", quality.views)
     if quality.accuracy is not None:

@@ -20,7 +20,7 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from fcil_aggregator.admin.status import Status
+from fcil_aggregator.admin.status import FleetStatus
 from fcil_aggregator.console.metrics import Metrics, Vitals
 from fcil_aggregator.console.overview import OverviewReader
 from fcil_aggregator.store import access
@@ -83,7 +83,7 @@ class Monitor(ThreadingHTTPServer):
         self._thread = threading.Thread(target=self._serve, args=[stopped], name="fcil-monitor")
         self._thread.start()
 
-    def _status(self) -> Status:
+    def _status(self) -> FleetStatus:
         with self.database.snapshot() as db:
             return self.reader.status(db)
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.admin import status
 from fcil_aggregator.admin.advice import Advice, Problem, Remedy
-from fcil_aggregator.admin.status import DeviceStatus, Status
+from fcil_aggregator.admin.status import DeviceStatus, FleetStatus
 from fcil_aggregator.store import audit, fleet
 
 _EVENTS = 50
@@ -20,7 +20,7 @@ class Overview(msgspec.Struct):
     time: float
     link_expires: float
     state: str
-    status: Status
+    status: FleetStatus
     devices: list[DeviceStatus]
     problems: list[Problem]
     next_steps: list[Remedy]
@@ -34,7 +34,7 @@ class OverviewReader:
         self.advice = Advice(state.resolve())
         self._survey: tuple[object, status.Survey] | None = None
 
-    def status(self, db: sa.Connection) -> Status:
+    def status(self, db: sa.Connection) -> FleetStatus:
         row, kept = fleet.read(db), self._survey
         key = (
             row.summed,

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import audit, edits, fleet
 from fcil_aggregator.store.edits import Edit
-from fcil_aggregator.store.groups import IS_LEFT_OUT, JUDGED, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, JUDGED, LedgerState
 from fcil_aggregator.store.schema import classes, ledger
 
 NEWEST_VIEWS = 30
@@ -26,21 +26,23 @@ _NEWEST = (
     .order_by(ledger.c.task.desc())
     .limit(NEWEST_VIEWS)
 )
-_COUNTED = (State.KEPT, False), (State.KEPT, True), (State.EXPIRED, False)
+_COUNTED = (LedgerState.KEPT, False), (LedgerState.KEPT, True), (LedgerState.EXPIRED, False)
 """The kinds of group that may be a class's newest views, by state and by `is_ageless`."""
 
 
-def _first(state: State, order: sa.ColumnElement[int]) -> sa.ScalarSelect[int]:
+def _first(state: LedgerState, order: sa.ColumnElement[int]) -> sa.ScalarSelect[int]:
     own = ledger.c.class_id == classes.c.id, ledger.c.state == state, _CAN_AGE
     return sa.select(ledger.c.task).where(*own).order_by(order).limit(1).scalar_subquery()
 
 
 _EXTENTS = sa.select(
     classes.c.id,
-    _first(State.EXPIRED, ledger.c.task.desc()),
+    _first(LedgerState.EXPIRED, ledger.c.task.desc()),
     *(_first(state, ledger.c.task) for state in JUDGED),
 )
-_ANY_EXPIRED = sa.select(ledger.c.seq).where(IS_LEFT_OUT, ledger.c.state == State.EXPIRED).limit(1)
+_ANY_EXPIRED = (
+    sa.select(ledger.c.seq).where(IS_LEFT_OUT, ledger.c.state == LedgerState.EXPIRED).limit(1)
+)
 
 
 def find(db: sa.Connection, max_age: float | None) -> dict[int, int]:
@@ -75,9 +77,11 @@ def _first_of_newest(db: sa.Connection, class_id: int, summed: int) -> int:
 
 def record(db: sa.Connection, first_tasks: dict[int, int]) -> None:
     """Carry out what `find` gave."""
-    images: dict[str, Counter[int]] = {State.EXPIRED: Counter(), State.KEPT: Counter()}
+    images: dict[str, Counter[int]] = {LedgerState.EXPIRED: Counter(), LedgerState.KEPT: Counter()}
 
-    def changes(class_id: int, state: State, *which: sa.ColumnElement[bool]) -> Iterator[Edit]:
+    def changes(
+        class_id: int, state: LedgerState, *which: sa.ColumnElement[bool]
+    ) -> Iterator[Edit]:
         own = ledger.c.class_id == class_id, _CAN_AGE, *which
         for edit in edits.each(db, lambda group: edits.with_state(group, state), *own):
             images[state][class_id] += edit.old.images
@@ -86,11 +90,16 @@ def record(db: sa.Connection, first_tasks: dict[int, int]) -> None:
     def of_all_classes() -> Iterator[Edit]:
         state, task = ledger.c.state, ledger.c.task
         for class_id, first in first_tasks.items():
-            yield from changes(class_id, State.EXPIRED, state.in_(JUDGED), task < first)
-            yield from changes(class_id, State.KEPT, state == State.EXPIRED, task >= first)
+            yield from changes(class_id, LedgerState.EXPIRED, state.in_(JUDGED), task < first)
+            yield from changes(
+                class_id, LedgerState.KEPT, state == LedgerState.EXPIRED, task >= first
+            )
 
     edits.apply(db, of_all_classes())
-    for state, action in (State.EXPIRED, "aged out"), (State.KEPT, "no longer aged out"):
+    for state, action in (
+        (LedgerState.EXPIRED, "aged out"),
+        (LedgerState.KEPT, "no longer aged out"),
+    ):
         if counts := images[state]:
             classes_named = "one class" if len(counts) == 1 else f"{len(counts)} classes"
             detail = f"{counts.total()} images of {classes_named}"

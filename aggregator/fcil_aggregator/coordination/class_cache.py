@@ -10,9 +10,15 @@ import sqlalchemy as sa
 from fcil_aggregator.coordination.class_reading import ClassSample, FleetSpace, sample_class
 from fcil_aggregator.coordination.fleet_scaling import fleet_scaling
 from fcil_aggregator.store import classes, fleet, sums
-from fcil_aggregator.store.groups import ClassReader, State
+from fcil_aggregator.store.groups import ClassReader, LedgerState
 from fcil_learning.heads.scaling import Scaling
-from fcil_learning.heads.statistics import ClassSummary, Pool, Statistics, groups_to_keep, summarise
+from fcil_learning.heads.statistics import (
+    ClassSummary,
+    Statistics,
+    StatisticsPool,
+    groups_to_keep,
+    summarise,
+)
 from fcil_learning.outliers import class_model
 from fcil_learning.outliers.class_model import ClassGroups, ClassModel
 from fcil_proto.errors import StateError
@@ -39,7 +45,7 @@ class ClassCache:
         self.records: dict[int, ClassRecord] = {}
         self.names: dict[int, str] = {}
         self.scaling: Scaling | None = None
-        self._pool: Pool | None = None
+        self._pool: StatisticsPool | None = None
         self._read_with: object = None
         self._summed = 0
 
@@ -53,7 +59,7 @@ class ClassCache:
         read_with = file, row.ledger_version, self.scaling and self.scaling.packed()
         # An edit may have changed the maps, and a store that has gone back has other groups.
         if self._read_with != read_with or row.summed < self._summed:
-            self.records, self._pool = {}, Pool(file.dim, defend=self._defend)
+            self.records, self._pool = {}, StatisticsPool(file.dim, defend=self._defend)
         self._read_with, self._summed = read_with, row.summed
         registry, space = classes.rows(db), FleetSpace(db, file, self.scaling)
         keep = groups_to_keep(sums.count_classes(db)) if self._scatter else 0
@@ -70,7 +76,7 @@ class ClassCache:
         self,
         version: int,
         sample: ClassSample,
-        totals: list[sums.Total],
+        totals: list[sums.KindTotal],
         space: FleetSpace,
         keep: int,
     ) -> ClassRecord:
@@ -106,7 +112,7 @@ class ClassCache:
             set_aside={
                 (group.device, group.task): (group.state, group.looks_like)
                 for group in sample.groups
-                if group.state != State.KEPT
+                if group.state != LedgerState.KEPT
             },
             vouched=vouched,
         )

@@ -9,7 +9,14 @@ import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.store import fleet, groups, maps, sums
-from fcil_aggregator.store.groups import JUDGED, SET_ASIDE, ClassReader, Group, Spaces, State
+from fcil_aggregator.store.groups import (
+    JUDGED,
+    SET_ASIDE,
+    ClassReader,
+    LedgerGroup,
+    LedgerState,
+    Spaces,
+)
 from fcil_learning.heads.scaling import Scaling, standardised
 from fcil_learning.heads.statistics import CLASS_SAMPLE, ClassTotal
 from fcil_learning.outliers.class_model import ClassGroups
@@ -27,7 +34,7 @@ _OTHER_DEVICES, _OTHER_DEVICE_GROUPS = 32, 8
 class ClassSample(NamedTuple):
     """Kept and set-aside groups. The first `for_head` are kept ones, which a head reads."""
 
-    groups: list[Group]
+    groups: list[LedgerGroup]
     for_head: int
     is_whole: bool
 
@@ -35,23 +42,25 @@ class ClassSample(NamedTuple):
 def sample_class(reader: ClassReader) -> ClassSample:
     newest = reader.newest(CLASS_SAMPLE + 1)
     if len(newest) <= CLASS_SAMPLE:
-        kept = _by_rank(group for group in newest if group.state == State.KEPT)
+        kept = _by_rank(group for group in newest if group.state == LedgerState.KEPT)
         aside = _by_rank(group for group in newest if group.state in SET_ASIDE)
         return ClassSample(kept + aside, len(kept), is_whole=True)
-    kept = _by_rank(reader.lowest(State.KEPT, CLASS_SAMPLE))
+    kept = _by_rank(reader.lowest(LedgerState.KEPT, CLASS_SAMPLE))
     more = [group for state in SET_ASIDE for group in reader.lowest(state, _SET_ASIDE_SAMPLE)]
     more += newest[:_NEWEST_SAMPLE] + reader.oldest(_OLDEST_SAMPLE)
     devices = Counter(group.device for group in kept)
     if 2 * max(devices.values(), default=0) > len(kept):
         others = reader.of_each_device(_OTHER_DEVICES, _OTHER_DEVICE_GROUPS)
-        kept += _by_rank(g for g in others if g.state == State.KEPT and g.device not in devices)
+        kept += _by_rank(
+            g for g in others if g.state == LedgerState.KEPT and g.device not in devices
+        )
         more += others
     read = {group.seq for group in kept}
     rest = {g.seq: g for g in more if g.seq not in read and g.state in JUDGED}
     return ClassSample(kept + _by_rank(rest.values()), len(kept), is_whole=False)
 
 
-def _by_rank(some: Iterable[Group]) -> list[Group]:
+def _by_rank(some: Iterable[LedgerGroup]) -> list[LedgerGroup]:
     """An order that does not depend on which device was first."""
     return sorted(some, key=lambda group: (group.rank, group.mean, group.views))
 
@@ -68,7 +77,7 @@ class FleetSpace:
         self._dims = {known.space: known.dim for known in fleet.extractors(db).values()}
         self._steps = {space: len(way) for space, way in maps.routes(db, file.space).items()}
 
-    def table(self, some: Sequence[Group]) -> ClassGroups:
+    def table(self, some: Sequence[LedgerGroup]) -> ClassGroups:
         rows_by_source = defaultdict(list)
         for row, group in enumerate(some):
             rows_by_source[self._source(group.spaces)].append(row)
@@ -81,7 +90,7 @@ class FleetSpace:
             means, views, [group.device for group in some], np.array([g.task for g in some])
         )
 
-    def total(self, totals: list[sums.Total]) -> tuple[ClassTotal, float]:
+    def total(self, totals: list[sums.KindTotal]) -> tuple[ClassTotal, float]:
         """Of all of a class's kept groups; and the mean uncertainty of the maps that they took."""
         sources = ((self._source(item.spaces), item) for item in totals)
         translated = (self._translated(source, item.means[source]) for source, item in sources)

@@ -7,7 +7,7 @@ import time
 import sqlalchemy as sa
 
 from fcil_aggregator.coordination import ageing
-from fcil_aggregator.coordination.core import Action, CoordinatorCore, Result
+from fcil_aggregator.coordination.core import Action, BuildResult, CoordinatorCore
 from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.publishing import postpone
 from fcil_aggregator.coordination.schedule import Attendance
@@ -76,7 +76,7 @@ class Coordinator:
         return self._counted[1]
 
     async def _make_head(self) -> None:
-        result = Result.FAILED
+        result = BuildResult.FAILED
         try:
             result = await self._maker.make()
         except MethodError as error:

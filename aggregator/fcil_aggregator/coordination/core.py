@@ -10,7 +10,7 @@ from fcil_aggregator.store.fleet import FleetRow
 _RETRY_SECONDS = 1.0
 
 
-class State(enum.Enum):
+class CoordinatorState(enum.Enum):
     IDLE = enum.auto()
     BUILDING = enum.auto()
     WAITING = enum.auto()
@@ -25,12 +25,12 @@ class Action(enum.Enum):
     """Tell the devices that their tasks are decided, though no head has them yet."""
 
 
-class Result(enum.Enum):
+class BuildResult(enum.Enum):
     """Of `Action.MAKE_HEAD`."""
 
-    DONE = State.IDLE
-    NO_DEVICES = State.WAITING
-    FAILED = State.FAILED
+    DONE = CoordinatorState.IDLE
+    NO_DEVICES = CoordinatorState.WAITING
+    FAILED = CoordinatorState.FAILED
 
 
 class CoordinatorCore:
@@ -38,36 +38,41 @@ class CoordinatorCore:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._schedule = settings, Schedule(settings)
-        self.state = State.IDLE
+        self.state = CoordinatorState.IDLE
         self._retry_at = -math.inf
         self._waiting_since = math.inf
         self._tried: tuple[int, int] | None = None
 
     def needs_attendance(self, row: FleetRow) -> bool:
         """Whether the open task may close by itself now."""
-        if self.state is State.BUILDING or row.held or self._settings.manual_tasks:
+        if self.state is CoordinatorState.BUILDING or row.held or self._settings.manual_tasks:
             return False
-        return row.is_decided or self.state is not State.IDLE
+        return row.is_decided or self.state is not CoordinatorState.IDLE
 
     def tick(self, now: float, row: FleetRow, attendance: Attendance | None) -> list[Action]:
         """`row` must have been read since the last `finished`."""
-        if self.state is State.BUILDING:
+        if self.state is CoordinatorState.BUILDING:
             return []
         actions = []
         if attendance and self._schedule.is_due(now, row.task, attendance):
             actions.append(Action.CLOSE_TASK)
         is_overdue = now - self._waiting_since >= self._settings.task_deadline
         was_tried = self._tried == (row.task, row.ledger_version)
-        if self.state is State.WAITING and is_overdue and was_tried and not row.is_decided:
+        if (
+            self.state is CoordinatorState.WAITING
+            and is_overdue
+            and was_tried
+            and not row.is_decided
+        ):
             actions.append(Action.POSTPONE)
         is_wanted = actions or not row.is_decided or row.learned < row.decided
         if is_wanted and now >= self._retry_at:
-            self.state, self._tried = State.BUILDING, (row.task, row.ledger_version)
+            self.state, self._tried = CoordinatorState.BUILDING, (row.task, row.ledger_version)
             actions.append(Action.MAKE_HEAD)
         return actions
 
-    def finished(self, now: float, result: Result) -> None:
+    def finished(self, now: float, result: BuildResult) -> None:
         self.state = result.value
-        self._retry_at = now if result is Result.DONE else now + _RETRY_SECONDS
-        is_waiting = result is Result.NO_DEVICES
+        self._retry_at = now if result is BuildResult.DONE else now + _RETRY_SECONDS
+        is_waiting = result is BuildResult.NO_DEVICES
         self._waiting_since = min(self._waiting_since, now) if is_waiting else math.inf

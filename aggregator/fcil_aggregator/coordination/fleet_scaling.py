@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, groups, heads
 from fcil_aggregator.store.fleet import FleetRow
-from fcil_aggregator.store.groups import ClassReader, State
+from fcil_aggregator.store.groups import ClassReader, LedgerState
 from fcil_learning.heads.scaling import SAMPLE_GROUPS, Scaling
 from fcil_proto.arrays import Floats
 from fcil_proto.messages import ExtractorFile
@@ -26,6 +26,6 @@ def fleet_scaling(db: sa.Connection, row: FleetRow, file: ExtractorFile) -> Scal
 def _samples(db: sa.Connection, summed: int) -> Iterator[tuple[Floats, Floats]]:
     # By name, so that nothing depends on which device was first.
     for about in sorted(classes.rows(db).values(), key=lambda about: about.name):
-        if some := ClassReader(db, about.id, summed).lowest(State.KEPT, SAMPLE_GROUPS):
+        if some := ClassReader(db, about.id, summed).lowest(LedgerState.KEPT, SAMPLE_GROUPS):
             means = groups.unpack_means([group.mean for group in some])
             yield means, np.array([group.views for group in some], np.float32)

@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from fcil_aggregator.coordination import ageing, verdicts
 from fcil_aggregator.coordination.class_cache import ClassCache
-from fcil_aggregator.coordination.core import Result
+from fcil_aggregator.coordination.core import BuildResult
 from fcil_aggregator.coordination.publishing import publish
-from fcil_aggregator.coordination.rounds import RoundRunner, Rounds
+from fcil_aggregator.coordination.rounds import RoundRunner, RoundSeries
 from fcil_aggregator.pooling.batcher import Batcher
 from fcil_aggregator.pooling.setup import MaskedFleet
 from fcil_aggregator.settings import Settings
@@ -71,12 +71,12 @@ class HeadMaker:
 
         return await self._compute(in_snapshot)
 
-    async def make(self) -> Result:
+    async def make(self) -> BuildResult:
         """Publish a head for every closed task, unless something overtakes it."""
         started, row = time.monotonic(), (await self._live.refresh()).row
         since, before = row.learned, row.task
         if self._method.needs_rounds and await self._store.read(_lacks_devices, since, before):
-            return Result.NO_DEVICES
+            return BuildResult.NO_DEVICES
         if self.batcher:
             await self.batcher.pool(before)
         while not await self._store.write(sums.catch_up, before):
@@ -85,10 +85,10 @@ class HeadMaker:
             await self._compute(moving.advance, self._store.database)
         basis = await self._read_settled(since, before)
         if basis.row.coordinator != self._process:
-            return Result.FAILED
+            return BuildResult.FAILED
         outcome = await self._build(basis, before)
         if outcome is None:
-            return Result.NO_DEVICES
+            return BuildResult.NO_DEVICES
         last = basis.job.previous
         is_news = last is None or not makes_no_difference(last, outcome.head)
         version = await self._store.write(
@@ -101,7 +101,7 @@ class HeadMaker:
             log.info(
                 "Head %d: %d classes after task %d, %d rounds, %.1f s.", version, *figures, seconds
             )
-        return Result.DONE
+        return BuildResult.DONE
 
     async def _read_settled(self, since: int, before: int) -> _Basis:
         """Read the ledger, once its outliers are set aside and its old groups have expired."""
@@ -150,7 +150,7 @@ class HeadMaker:
             packer = Packer(job.statistics, job.space, job.transform, 32)
             return Outcome(packer.exact(job.statistics.means, job.statistics.views))
         building = start(self._method, replace(job, is_late=_timer(settings.rounds_time)))
-        rounds = Rounds(
+        rounds = RoundSeries(
             self._runner,
             basis.row.learned,
             settings.round_deadline or self._method.round_deadline,

@@ -7,7 +7,7 @@ from functools import reduce
 import msgspec
 import numpy as np
 
-from fcil_aggregator.coordination.rounds import RoundRunner, Rounds
+from fcil_aggregator.coordination.rounds import RoundRunner, RoundSeries
 from fcil_aggregator.store import mail
 from fcil_aggregator.tasks import log
 from fcil_learning.methods.base import Arrays
@@ -54,7 +54,7 @@ async def run_round(runner: RoundRunner, request_id: int, deadline: float) -> No
         return
     order = msgspec.msgpack.decode(found.content, type=NetworkOrder)
     rng = np.random.default_rng([order.request.seed, order.request.round])
-    rounds = Rounds(runner, None, deadline, rng, is_essential=True)
+    rounds = RoundSeries(runner, None, deadline, rng, is_essential=True)
     updates = await rounds.train_network(order.request, order.fraction)
     if not updates:
         log.info("Network round %d is waiting for a device that can train.", order.request.round)

@@ -105,7 +105,7 @@ class RoundRunner:
         await self.store.write(mail.answer, request_id, reply)
 
 
-class Rounds:
+class RoundSeries:
     """The rounds of one head. `since` is its first task, or None for whole-network training."""
 
     def __init__(

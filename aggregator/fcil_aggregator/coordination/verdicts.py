@@ -9,25 +9,25 @@ import sqlalchemy as sa
 
 from fcil_aggregator.coordination.class_cache import ClassCache
 from fcil_aggregator.store import access, audit, classes, edits
-from fcil_aggregator.store.groups import JUDGED, NO_CLASS, State
+from fcil_aggregator.store.groups import JUDGED, NO_CLASS, LedgerState
 from fcil_aggregator.store.schema import ledger
 from fcil_aggregator.tasks import log
 from fcil_learning.outliers.verdicts import BatchKey, judge
 from fcil_proto.commands.display import printable
 
 
-class Verdict(NamedTuple):
+class LessonVerdict(NamedTuple):
     """For the groups of one device, class and task."""
 
     about: BatchKey
-    state: State
+    state: LedgerState
     looks_like: int = NO_CLASS
 
 
 class News(NamedTuple):
     """What differs from the store. `merges` is None if the suggestions are as they were."""
 
-    verdicts: list[Verdict]
+    verdicts: list[LessonVerdict]
     merges: dict[int, int] | None
 
     @property
@@ -45,12 +45,17 @@ def find(db: sa.Connection, cache: ClassCache) -> News:
     models = {key: record.model for key, record in records.items() if record.model}
     found = judge(models, cache.names, stored)
     wanted = {
-        about: (State.DISPUTED if is_outvoted else State.HARMFUL, looks_like or NO_CLASS)
+        about: (
+            LedgerState.DISPUTED if is_outvoted else LedgerState.HARMFUL,
+            looks_like or NO_CLASS,
+        )
         for about, (is_outvoted, looks_like) in found.set_aside.items()
         if (about.device, about.task) not in records[about.class_id].vouched
     }
-    verdicts = [Verdict(about, *new) for about, new in wanted.items() if stored.get(about) != new]
-    verdicts += [Verdict(about, State.KEPT) for about in stored if about not in wanted]
+    verdicts = [
+        LessonVerdict(about, *new) for about, new in wanted.items() if stored.get(about) != new
+    ]
+    verdicts += [LessonVerdict(about, LedgerState.KEPT) for about in stored if about not in wanted]
     return News(verdicts, None if found.merges == classes.suggested_merges(db) else found.merges)
 
 
@@ -58,7 +63,7 @@ def record(db: sa.Connection, news: News) -> None:
     if news.merges is not None:
         classes.suggest_merges(db, news.merges)
     verdicts = news.verdicts
-    tasks: dict[tuple[int, str, State, int], list[int]] = defaultdict(list)
+    tasks: dict[tuple[int, str, LedgerState, int], list[int]] = defaultdict(list)
     for about, state, looks_like in verdicts:
         tasks[about.class_id, about.device, state, looks_like].append(about.task)
     edits.apply(db, chain.from_iterable(_edits(db, *key, some) for key, some in tasks.items()))
@@ -68,13 +73,18 @@ def record(db: sa.Connection, news: News) -> None:
         detail = f"{names.get(class_id)} from {devices[device]}, task {_listed(some)}"
         if looks_like in names:
             detail += f", looks like {names[looks_like]}"
-        action = "taken in again" if state is State.KEPT else f"set aside as {state}"
+        action = "taken in again" if state is LedgerState.KEPT else f"set aside as {state}"
         audit.record(db, audit.Actor.AGGREGATOR, action, detail, device)
         log.warning("%s: %s.", action.capitalize(), printable(detail))
 
 
 def _edits(
-    db: sa.Connection, class_id: int, device: str, state: State, looks_like: int, tasks: list[int]
+    db: sa.Connection,
+    class_id: int,
+    device: str,
+    state: LedgerState,
+    looks_like: int,
+    tasks: list[int],
 ) -> Iterable[edits.Edit]:
     return edits.each(
         db,

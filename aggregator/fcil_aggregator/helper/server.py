@@ -42,7 +42,7 @@ async def helping(
         host, port = host_and_port(listen)[0], listener.getsockname()[1]
         public = socket.gethostname() if host in ("0.0.0.0", "::") else host
         store.note_url(f"wss://{address_of(public, port)}")
-        identity, tasks = tls.Identity(Settings(), state, store.authority), BackgroundTasks()
+        identity, tasks = tls.TlsIdentity(Settings(), state, store.authority), BackgroundTasks()
         unmasker = Unmasker(store, rules, approves_all=approves_all)
         expected = bearer(store.secret).encode()
 

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fcil_aggregator.helper import format_1, schema, terms
-from fcil_aggregator.helper.terms import Terms
+from fcil_aggregator.helper.terms import FleetTerms
 from fcil_aggregator.serving.tls import new_authority
 from fcil_aggregator.store.engines import sqlite_engine
 from fcil_proto.errors import InputError, StateError
@@ -120,16 +120,16 @@ class HelperStore:
         about = {"name": name, "invited": time.time(), "revoked": False}
         with self.transaction() as db:
             db.execute(sa.insert(_devices), [{"hash": hashed(item)} | about for item in made])
-            served = terms.read(db, is_approved=True) or Terms()
+            served = terms.read(db, is_approved=True) or FleetTerms()
         key = self._public_key()
         return [DeviceCode(key, secret, *served).text() for secret in made]
 
-    def terms(self) -> tuple[Terms | None, Terms | None]:
+    def terms(self) -> tuple[FleetTerms | None, FleetTerms | None]:
         """Return the terms that the helper serves, and any that wait for approval."""
         with self.transaction() as db:
             return terms.read(db, is_approved=True), terms.read(db, is_approved=False)
 
-    def approve(self, terms_id: str) -> Terms:
+    def approve(self, terms_id: str) -> FleetTerms:
         with self.transaction() as db:
             return terms.approve(db, terms_id)
 

@@ -9,7 +9,7 @@ from fcil_aggregator.helper.schema import terms
 from fcil_proto.errors import InputError
 
 
-class Terms(NamedTuple):
+class FleetTerms(NamedTuple):
     """A fleet's id, its ε, and the spaces of its extractors. Empty fields are not known yet."""
 
     fleet: bytes = b""
@@ -21,29 +21,29 @@ class Terms(NamedTuple):
         """The id by which an operator approves the terms, so that they cannot change meanwhile."""
         return hashlib.sha256(repr(tuple(self)).encode()).hexdigest()[:20]
 
-    def with_those_of(self, other: "Terms") -> "Terms":
+    def with_those_of(self, other: "FleetTerms") -> "FleetTerms":
         """Return these terms as updated by `other`.
 
         A fleet keeps its earlier extractors, since pieces of those may still wait.
         """
         is_same_fleet = self.fleet in (b"", other.fleet) or not other.fleet
         spaces = {*other.spaces, *(self.spaces if is_same_fleet else ())}
-        return Terms(other.fleet or self.fleet, other.epsilon, tuple(sorted(spaces)))
+        return FleetTerms(other.fleet or self.fleet, other.epsilon, tuple(sorted(spaces)))
 
 
-def read(db: sa.Connection, *, is_approved: bool) -> Terms | None:
+def read(db: sa.Connection, *, is_approved: bool) -> FleetTerms | None:
     """Return the terms that the helper serves, or those that wait for its operator, if any."""
     row = db.execute(sa.select(terms).where(terms.c.is_approved == is_approved)).first()
-    return Terms(row.fleet, row.epsilon, tuple(row.spaces)) if row else None
+    return FleetTerms(row.fleet, row.epsilon, tuple(row.spaces)) if row else None
 
 
-def _write(db: sa.Connection, new: Terms, *, is_approved: bool) -> None:
+def _write(db: sa.Connection, new: FleetTerms, *, is_approved: bool) -> None:
     if new != read(db, is_approved=is_approved):
         db.execute(sa.delete(terms).where(terms.c.is_approved.in_({is_approved, False})))
         db.execute(sa.insert(terms), new._asdict() | {"is_approved": is_approved})
 
 
-def admit(db: sa.Connection, asked: Terms) -> bool:
+def admit(db: sa.Connection, asked: FleetTerms) -> bool:
     """Return whether the helper serves the `asked` terms.
 
     It adopts what it did not know, and notes any change for its operator to approve.
@@ -59,7 +59,7 @@ def admit(db: sa.Connection, asked: Terms) -> bool:
     return is_approved
 
 
-def approve(db: sa.Connection, terms_id: str) -> Terms:
+def approve(db: sa.Connection, terms_id: str) -> FleetTerms:
     """Approve the terms that wait, and return them.
 
     Raises InputError unless their id is `terms_id`.

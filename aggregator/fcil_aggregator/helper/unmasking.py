@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fcil_aggregator.helper import copies, noise, store, terms
 from fcil_aggregator.helper.store import Answered, HelperStore, hashed
-from fcil_aggregator.helper.terms import Terms
+from fcil_aggregator.helper.terms import FleetTerms
 from fcil_learning.masking.batching import BATCH_DEVICES, BATCH_VIEWS
 from fcil_proto import limits
 from fcil_proto.errors import ProtocolError
@@ -49,7 +49,7 @@ class BatchRules(NamedTuple):
     devices: int = BATCH_DEVICES
 
 
-class _Piece(NamedTuple):
+class _OpenedPiece(NamedTuple):
     label: Label
     seed: bytes
     hash: bytes
@@ -98,20 +98,20 @@ class Unmasker:
 
     def _rules_for(self, asked: AskRules) -> Rules | Unapproved:
         with self._store.transaction() as db:
-            if not self._serves(db, Terms(asked.fleet, asked.epsilon, asked.spaces)):
+            if not self._serves(db, FleetTerms(asked.fleet, asked.epsilon, asked.spaces)):
                 return Unapproved()
             last_copy = copies.last_number(db)
         deviation = noise.deviation_for(asked.epsilon) if asked.epsilon else 0
         return Rules(*self._rules, deviation / noise.SENSITIVITY, last_copy)
 
-    def _serves(self, db: sa.Connection, asked: Terms) -> bool:
+    def _serves(self, db: sa.Connection, asked: FleetTerms) -> bool:
         if terms.admit(db, asked):
             return True
         if self._approves_all and (waiting := terms.read(db, is_approved=False)):
             terms.approve(db, waiting.id)
         return self._approves_all
 
-    def _unmask(self, batches: list[list[_Piece | None]]) -> Verdicts:
+    def _unmask(self, batches: list[list[_OpenedPiece | None]]) -> Verdicts:
         with self._store.transaction() as db:
             admitted, earlier = _look_up(db, chain.from_iterable(batches))
             used: ChainMap[bytes, Answered] = ChainMap({}, earlier)
@@ -122,10 +122,10 @@ class Unmasker:
 
     def _judge(
         self,
-        opened: Sequence[_Piece | None],
+        opened: Sequence[_OpenedPiece | None],
         admitted: set[bytes],
         used: MutableMapping[bytes, Answered],
-        serves: Callable[[Terms], bool],
+        serves: Callable[[FleetTerms], bool],
     ) -> Verdict:
         """Return the masks of one batch, or why it is declined.
 
@@ -146,7 +146,7 @@ class Unmasker:
             return Declined(problem)
         layout = pieces[0].label.layout
         spaces = tuple(filter(None, (layout.space, layout.paired_space)))
-        if not serves(Terms(epsilon=layout.epsilon, spaces=spaces)):
+        if not serves(FleetTerms(epsilon=layout.epsilon, spaces=spaces)):
             return Declined("The helper's operator has not approved the batch's ε or extractor.")
         added = b""
         if layout.epsilon is not None:
@@ -155,7 +155,7 @@ class Unmasker:
         used.update(dict.fromkeys((piece.stored_hash for piece in pieces), answered))
         return _masks(answered, pieces)
 
-    def _open(self, seal: Seal) -> _Piece | None:
+    def _open(self, seal: Seal) -> _OpenedPiece | None:
         content = open_seal(seal, self._store.key)
         if content is None:
             return None
@@ -166,9 +166,11 @@ class Unmasker:
         if label.owner != owner_of(content.secret):
             return None
         seed_hash = hashed(content.seed)
-        return _Piece(label, content.seed, seed_hash, hashed(seed_hash), hashed(content.secret))
+        return _OpenedPiece(
+            label, content.seed, seed_hash, hashed(seed_hash), hashed(content.secret)
+        )
 
-    def _problem_with(self, pieces: list[_Piece]) -> str:
+    def _problem_with(self, pieces: list[_OpenedPiece]) -> str:
         views = sum(piece.label.views for piece in pieces)
         least = max(self._rules.views, *(piece.label.floor for piece in pieces))
         if views < least:
@@ -181,7 +183,7 @@ class Unmasker:
 
 
 def _look_up(
-    db: sa.Connection, opened: Iterable[_Piece | None]
+    db: sa.Connection, opened: Iterable[_OpenedPiece | None]
 ) -> tuple[set[bytes], dict[bytes, Answered]]:
     """Return which of these pieces' devices are admitted, and the batches the pieces were in."""
     pieces = [piece for piece in opened if piece]
@@ -190,7 +192,7 @@ def _look_up(
 
 
 def _inspected(
-    opened: Sequence[_Piece | None], admitted: set[bytes], used: Mapping[bytes, Answered]
+    opened: Sequence[_OpenedPiece | None], admitted: set[bytes], used: Mapping[bytes, Answered]
 ) -> Declined:
     """Name the pieces that can be in no new batch, if there are any."""
     invalid, taken, seen = [], [], set()
@@ -210,7 +212,7 @@ def _inspected(
     return Declined(reason, tuple(invalid), tuple(taken))
 
 
-def _noise_cipher(pieces: list[_Piece]) -> AESGCM:
+def _noise_cipher(pieces: list[_OpenedPiece]) -> AESGCM:
     """Return the cipher of a batch's noise.
 
     Its key takes every seed of the batch, so the helper's folder alone does not give it.
@@ -218,13 +220,13 @@ def _noise_cipher(pieces: list[_Piece]) -> AESGCM:
     return AESGCM(hashed(b"fcil noise" + b"".join(sorted(piece.hash for piece in pieces))))
 
 
-def _name_of(pieces: list[_Piece]) -> bytes:
+def _name_of(pieces: list[_OpenedPiece]) -> bytes:
     """Return a batch's name, which is the same for the same pieces in any order."""
     content = pieces[0].label.layout, sorted(piece.hash for piece in pieces)
     return hashlib.sha256(msgspec.msgpack.encode(content)).digest()
 
 
-def _masks(batch: Answered, pieces: list[_Piece]) -> Masks:
+def _masks(batch: Answered, pieces: list[_OpenedPiece]) -> Masks:
     layout = pieces[0].label.layout
     total = layout.zeros()
     for piece in pieces:

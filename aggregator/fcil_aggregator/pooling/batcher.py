@@ -18,7 +18,7 @@ from fcil_aggregator.pooling import batches, contact, copies, pieces, waiting
 from fcil_aggregator.pooling.batches import Unmasked
 from fcil_aggregator.pooling.client import HelperError, HelperLink, linked
 from fcil_aggregator.pooling.contact import HelperState
-from fcil_aggregator.pooling.pieces import Piece
+from fcil_aggregator.pooling.pieces import PieceRow
 from fcil_aggregator.pooling.setup import MaskedFleet
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import fleet
@@ -26,7 +26,7 @@ from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.tasks import log
-from fcil_learning.masking.batching import Waiting, plan_batches
+from fcil_learning.masking.batching import WaitingPiece, plan_batches
 from fcil_proto import limits
 from fcil_proto.arrays import Floats
 from fcil_proto.commands.display import printable
@@ -52,7 +52,7 @@ _NOISE_DEVIATIONS = 8
 
 
 class _Planned(NamedTuple):
-    members: list[Piece]
+    members: list[PieceRow]
     layout: Layout
 
 
@@ -182,7 +182,7 @@ class Batcher:
 
         Under the same rules as last time, only a kind that has a fresh piece can have a new batch.
         """
-        chosen: list[list[Piece]] = []
+        chosen: list[list[PieceRow]] = []
         is_large = rules.noise > 0
         for kind, is_lost in waiting.kinds(db, only_fresh=rules == self._planned_under):
             if is_lost:
@@ -191,7 +191,7 @@ class Batcher:
                 continue
             own = waiting.candidates(db, kind, None if is_large else rules.views, rules.devices)
             labels = (read_label(piece.label) for piece in own)
-            sizes = [Waiting(label.owner, label.views, label.floor) for label in labels]
+            sizes = [WaitingPiece(label.owner, label.views, label.floor) for label in labels]
             planned = plan_batches(sizes, rules.views, rules.devices, large=is_large)
             chosen += ([own[n] for n in some] for some in planned)
         return [_Planned(own, read_label(own[0].label).layout) for own in chosen]
@@ -237,7 +237,7 @@ class Batcher:
         self,
         db: sa.Connection,
         unmasked: list[Unmasked],
-        declined: list[tuple[list[Piece], Declined]],
+        declined: list[tuple[list[PieceRow], Declined]],
         task: int,
         is_late: bool,
     ) -> None:
@@ -260,7 +260,7 @@ def _note_kept(db: sa.Connection, seqs: list[int], last_copy: int) -> None:
     contact.save(db, contact.read(db)._replace(last_copy=last_copy))
 
 
-def _is_whole(members: list[Piece]) -> bool:
+def _is_whole(members: list[PieceRow]) -> bool:
     return bool(members) and len(members) >= members[0].batch_pieces
 
 

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.pooling import marks, pieces
-from fcil_aggregator.pooling.pieces import WAITING, Piece, State
+from fcil_aggregator.pooling.pieces import WAITING, PieceRow, PieceState
 from fcil_aggregator.store import audit, classes, edits, groups, schema
 from fcil_aggregator.store.classes import Room
 from fcil_aggregator.store.edits import Edit
-from fcil_aggregator.store.groups import BATCHES, NO_CLASS, Group
+from fcil_aggregator.store.groups import BATCHES, NO_CLASS, LedgerGroup
 from fcil_proto.arrays import Array, Floats
 from fcil_proto.masking.pieces import Layout
 from fcil_proto.stored.records import StoredArray
 
 _GROUPS = sa.select(schema.ledger).where(
     schema.ledger.c.family == BATCHES,
-    schema.ledger.c.state != groups.State.REMOVED,
+    schema.ledger.c.state != groups.LedgerState.REMOVED,
     schema.ledger.c.id.in_(sa.bindparam("batches", expanding=True)),
 )
 _UNMASK = (
@@ -32,7 +32,7 @@ class Unmasked(NamedTuple):
     """An unmasked batch. `means` has one for each space of the layout, or none if impossible."""
 
     name: bytes
-    members: Sequence[Piece]
+    members: Sequence[PieceRow]
     layout: Layout
     means: Sequence[Floats]
 
@@ -46,7 +46,7 @@ def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Roo
     """Enter batches in the ledger. Their pieces may have changed since the helper was asked."""
     rows = [
         {"row": piece.seq, "batch": batch.name, "batch_pieces": len(batch.members), "task": task}
-        | {"state": State.POOLED if batch.means else State.IMPOSSIBLE}
+        | {"state": PieceState.POOLED if batch.means else PieceState.IMPOSSIBLE}
         for batch in unmasked
         for piece in batch.members
     ]
@@ -58,13 +58,13 @@ def record(db: sa.Connection, unmasked: Sequence[Unmasked], task: int, room: Roo
     note_changed(db, (batch.name for batch in unmasked))
 
 
-def enter(db: sa.Connection, made: list[Group], room: Room) -> None:
+def enter(db: sa.Connection, made: list[LedgerGroup], room: Room) -> None:
     """Add batches' groups to the ledger. What was forgotten or removed meanwhile is in no mean."""
     edits.add(db, [group for group, is_whole in _following(db, made, room) if is_whole])
     marks.tell_devices(db)
 
 
-def _group(batch: Unmasked, task: int) -> Group:
+def _group(batch: Unmasked, task: int) -> LedgerGroup:
     packed = [groups.pack_means(StoredArray.of(Array.of(mean)))[0] for mean in batch.means]
     spaces = filter(None, (batch.layout.space, batch.layout.paired_space))
     views = sum(piece.views for piece in batch.members)
@@ -72,10 +72,12 @@ def _group(batch: Unmasked, task: int) -> Group:
     return group_of(batch.name, task, views, images, dict(zip(spaces, packed, strict=False)))
 
 
-def group_of(name: bytes, task: int, views: int, images: int, means: dict[str, bytes]) -> Group:
+def group_of(
+    name: bytes, task: int, views: int, images: int, means: dict[str, bytes]
+) -> LedgerGroup:
     """Return a batch as a group, with no class yet. Its own space is the first of `means`."""
     space = next(iter(means))
-    return Group(
+    return LedgerGroup(
         family=BATCHES,
         id=name,
         device=device_of(name),
@@ -99,7 +101,7 @@ def note_changed(db: sa.Connection, names: Iterable[bytes]) -> None:
         db.execute(sa.insert(schema.changed_batches), rows)
 
 
-def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[Group]:
+def groups_named(db: sa.Connection, names: Iterable[bytes]) -> list[LedgerGroup]:
     chunks = pieces.chunks(sorted(names))
     return [group for chunk in chunks for group in groups.fetch(db, _GROUPS, batches=chunk)]
 
@@ -119,7 +121,9 @@ def _follow(db: sa.Connection, names: Iterable[bytes], room: Room | None) -> Non
     edits.apply(db, [Edit(group, new) for group, (new, _) in both if new != group])
 
 
-def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[tuple[Group, bool]]:
+def _following(
+    db: sa.Connection, some: list[LedgerGroup], room: Room | None
+) -> list[tuple[LedgerGroup, bool]]:
     """Return each group as its pieces now make it, and whether it still has them all.
 
     A batch is of a class while all of its pieces are, and is dropped while any of them is.
@@ -137,9 +141,9 @@ def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[
         class_ids = {known[key].class_id if key in known else NO_CLASS for key in keys}
         class_id = class_ids.pop() if len(class_ids) == 1 else NO_CLASS
         is_dropped = any(piece.dropped for piece in members)
-        state = State.WITHDRAWN if is_dropped else State.POOLED
+        state = PieceState.WITHDRAWN if is_dropped else PieceState.POOLED
         if class_id == NO_CLASS:
-            state = State.FULL if has_one_name else State.WITHDRAWN
+            state = PieceState.FULL if has_one_name else PieceState.WITHDRAWN
         if stale := [piece.seq for piece in members if piece.state != state]:
             pieces.update(db, stale, state=state)
             has_changed = True
@@ -149,16 +153,16 @@ def _following(db: sa.Connection, some: list[Group], room: Room | None) -> list[
     return found
 
 
-def _changed(group: Group, class_id: int, is_dropped: bool) -> Group:
+def _changed(group: LedgerGroup, class_id: int, is_dropped: bool) -> LedgerGroup:
     group = edits.with_class(group, class_id)
     if is_dropped:
-        return edits.with_state(group, groups.State.DROPPED)
-    was_dropped = group.state == groups.State.DROPPED
-    return edits.with_state(group, groups.State.KEPT) if was_dropped else group
+        return edits.with_state(group, groups.LedgerState.DROPPED)
+    was_dropped = group.state == groups.LedgerState.DROPPED
+    return edits.with_state(group, groups.LedgerState.KEPT) if was_dropped else group
 
 
 def find_room(db: sa.Connection, room: Room) -> None:
     """Try again to found the classes of batches for which there was no room."""
-    query = sa.select(schema.pieces.c.batch).where(schema.pieces.c.state == State.FULL)
+    query = sa.select(schema.pieces.c.batch).where(schema.pieces.c.state == PieceState.FULL)
     if names := set(db.scalars(query)):
         _follow(db, names, room)

@@ -14,19 +14,19 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fcil_aggregator.pooling import batches, pieces
-from fcil_aggregator.pooling.pieces import IN_LEDGER, Piece, State
+from fcil_aggregator.pooling.pieces import IN_LEDGER, PieceRow, PieceState
 from fcil_aggregator.store import fleet, schema
 from fcil_aggregator.store.classes import Room
-from fcil_aggregator.store.groups import Group
+from fcil_aggregator.store.groups import LedgerGroup
 from fcil_proto.masking.requests import COPY_BYTES, REQUEST_BATCHES, BatchCopy
 from fcil_proto.names import name_key
 
 _NONCE_BYTES = 12
 _pieces, _devices, _changed = schema.pieces.c, schema.devices.c, schema.changed_batches.c
-_UNMASKED = *IN_LEDGER, State.IMPOSSIBLE
+_UNMASKED = *IN_LEDGER, PieceState.IMPOSSIBLE
 
 
-class _Member(msgspec.Struct, array_like=True, frozen=True):
+class _CopiedPiece(msgspec.Struct, array_like=True, frozen=True):
     """A piece in a batch's copy. `name` is None once the piece is withdrawn.
 
     Members are stored, so a new field needs a default.
@@ -50,7 +50,7 @@ class _Content(msgspec.Struct, frozen=True):
     """
 
     pieces: int
-    members: list[_Member]
+    members: list[_CopiedPiece]
     means: dict[str, bytes]
     is_impossible: bool
 
@@ -68,7 +68,7 @@ def due(db: sa.Connection) -> tuple[list[int], list[BatchCopy]]:
     """Return the rows of `changed_batches` that are next, and the copies that settle them."""
     rows = db.execute(sa.select(schema.changed_batches).limit(REQUEST_BATCHES)).all()
     names = sorted({name for _, name in rows})
-    members: defaultdict[bytes | None, list[Piece]] = defaultdict(list)
+    members: defaultdict[bytes | None, list[PieceRow]] = defaultdict(list)
     for piece in pieces.matching(db, _pieces.batch.in_(names)):
         if piece.state in _UNMASKED:
             members[piece.batch].append(piece)
@@ -79,7 +79,7 @@ def due(db: sa.Connection) -> tuple[list[int], list[BatchCopy]]:
         encrypted = b""
         if own := members[name]:
             listed = [_member(piece, devices.get(piece.device, "")) for piece in own]
-            is_impossible = own[0].state == State.IMPOSSIBLE
+            is_impossible = own[0].state == PieceState.IMPOSSIBLE
             content = _Content(own[0].batch_pieces, listed, means.get(name, {}), is_impossible)
             nonce = secrets.token_bytes(_NONCE_BYTES)
             encrypted = nonce + cipher.encrypt(nonce, msgspec.msgpack.encode(content), name)
@@ -89,13 +89,13 @@ def due(db: sa.Connection) -> tuple[list[int], list[BatchCopy]]:
     return [seq for seq, name in rows if name in made], list(made.values())
 
 
-def _means_of(group: Group) -> dict[str, bytes]:
+def _means_of(group: LedgerGroup) -> dict[str, bytes]:
     return {space: group.means[space] for space, _ in group.spaces}
 
 
-def _member(piece: Piece, device_name: str) -> _Member:
+def _member(piece: PieceRow, device_name: str) -> _CopiedPiece:
     about = piece.name, piece.revision, piece.dropped, piece.views, piece.images
-    return _Member(piece.family, piece.id, piece.device, device_name, *about)
+    return _CopiedPiece(piece.family, piece.id, piece.device, device_name, *about)
 
 
 def note_kept(db: sa.Connection, seqs: list[int]) -> None:
@@ -134,12 +134,14 @@ def take_in(
     batches.enter(db, made, room)
 
 
-def _put_back(db: sa.Connection, member: _Member, batch: bytes, of: _Content, task: int) -> None:
+def _put_back(
+    db: sa.Connection, member: _CopiedPiece, batch: bytes, of: _Content, task: int
+) -> None:
     """Restore one piece from its batch's copy. Of two labels for it, the later revision holds."""
-    state = State.POOLED if of.means else State.WITHDRAWN
+    state = PieceState.POOLED if of.means else PieceState.WITHDRAWN
     unmasked = {
         **pieces.EMPTIED,
-        "state": State.IMPOSSIBLE if of.is_impossible else state,
+        "state": PieceState.IMPOSSIBLE if of.is_impossible else state,
         "batch": batch,
         "batch_pieces": of.pieces,
         "task": task,
@@ -156,7 +158,7 @@ def _put_back(db: sa.Connection, member: _Member, batch: bytes, of: _Content, ta
         return
     piece = found[0]
     # A removed row with no views stands for a withdrawal that came before its piece.
-    if piece.state == State.REMOVED and piece.views:
+    if piece.state == PieceState.REMOVED and piece.views:
         return
     if member.revision > piece.revision:
         pieces.update(db, [piece.seq], **label)
@@ -164,7 +166,7 @@ def _put_back(db: sa.Connection, member: _Member, batch: bytes, of: _Content, ta
         pieces.update(db, [piece.seq], dropped=piece.dropped or member.dropped, **unmasked)
 
 
-def _enrol(db: sa.Connection, member: _Member) -> None:
+def _enrol(db: sa.Connection, member: _CopiedPiece) -> None:
     """Add a piece's device to the store, if it is missing.
 
     A device that joined after the backup may never return, yet the operator must see it.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fcil_aggregator.pooling import batches, pieces
 from fcil_aggregator.pooling.marks import tell_devices
-from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, Piece, State
+from fcil_aggregator.pooling.pieces import IN_LEDGER, WAITING, PieceRow, PieceState
 from fcil_aggregator.store import intake, ledger, marks, schema
 from fcil_aggregator.store.batching import rows_with
 from fcil_aggregator.store.classes import Room
@@ -29,7 +29,7 @@ _TOLD = (
     .outerjoin_from(schema.pieces, schema.ledger, sa.and_(*_ITS_BATCH))
     .where(_OF_FAMILY)
 )
-_NOT_POOLED = _pieces.state.in_([state for state in State if state is not State.POOLED])
+_NOT_POOLED = _pieces.state.in_([state for state in PieceState if state is not PieceState.POOLED])
 
 
 class PieceKeeper:
@@ -43,7 +43,7 @@ class PieceKeeper:
         columns = _pieces["seq", "revision", "key", "state"]
         rows = rows_with(self._db, (_pieces.family, _pieces.id), wanted, *columns)
         return {
-            (family, piece_id): Present(seq, revision, key or "", state == State.REMOVED)
+            (family, piece_id): Present(seq, revision, key or "", state == PieceState.REMOVED)
             for family, piece_id, seq, revision, key, state in rows
         }
 
@@ -55,7 +55,7 @@ class PieceKeeper:
         for piece in added.values():
             label = read_label(piece.seal.label)
             self._added.append(
-                _row(sender, task, piece.id, message.revision, label.name, State.NEW)
+                _row(sender, task, piece.id, message.revision, label.name, PieceState.NEW)
                 | {"views": label.views, "images": piece.images, "masked": piece.masked}
                 | {"label": piece.seal.label, "box": piece.seal.box}
             )
@@ -64,7 +64,7 @@ class PieceKeeper:
 
     def keep_out(self, sender: Sender, task: int, changes: Sequence[Change]) -> None:
         self._added += (
-            _row(sender, task, change.group, change.revision, None, State.REMOVED)
+            _row(sender, task, change.group, change.revision, None, PieceState.REMOVED)
             | {"views": 0, "images": 0, **pieces.EMPTIED}
             for change in changes
         )
@@ -99,7 +99,7 @@ def amend(db: sa.Connection, sender: Sender, message: Amend, quotas: Quotas) -> 
 
 
 def _row(
-    sender: Sender, task: int, piece_id: bytes, revision: int, name: str | None, state: State
+    sender: Sender, task: int, piece_id: bytes, revision: int, name: str | None, state: PieceState
 ) -> dict[str, object]:
     about = {"id": piece_id, "task": task, "revision": revision, "state": state}
     return sender._asdict() | about | _named(name)
@@ -109,16 +109,16 @@ def _named(name: str | None) -> dict[str, object]:
     return {"name": name and clean_name(name), "key": name and name_key(name)}
 
 
-def _sealed_again(piece: Piece, change: Change) -> dict[str, object]:
+def _sealed_again(piece: PieceRow, change: Change) -> dict[str, object]:
     """Return the columns to update when a change brings a new seal.
 
     A piece that is in no batch yet can still go into one of its new class.
     """
-    if change.seal is None or piece.state not in (*WAITING, State.REFUSED):
+    if change.seal is None or piece.state not in (*WAITING, PieceState.REFUSED):
         return {}
     old, new = read_label(piece.label), read_label(change.seal.label)
     if (old.layout, old.views) != (new.layout, new.views):
-        return {"state": State.REFUSED}
+        return {"state": PieceState.REFUSED}
     return {"label": change.seal.label, "box": change.seal.box, **pieces.UNINSPECTED}
 
 
@@ -134,18 +134,18 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
     ids: ledger.LeftOutIds = defaultdict(list)
     asked, pooled = set(review.pieces), []
     for piece_id, state, is_dropped, batch, views in {r.id: r for r in chain(*found)}.values():
-        if is_dropped and state != State.REMOVED:
+        if is_dropped and state != PieceState.REMOVED:
             ids["dropped", 0].append(piece_id)
-        elif state not in (State.NEW, State.POOLED):
+        elif state not in (PieceState.NEW, PieceState.POOLED):
             ids[state, 0].append(piece_id)
-        elif since and state == State.NEW:
+        elif since and state == PieceState.NEW:
             ids["", 0].append(piece_id)
         if batch and (review.since or piece_id in asked):
             pooled.append(Pooled(piece_id, batch, views))
     of_batches = ledger.verdicts(db, BATCHES, since)
     for batch, members in pieces.by_batch(db, list(of_batches)).items():
         for piece in members:
-            if piece.family == family and piece.state == State.POOLED:
+            if piece.family == family and piece.state == PieceState.POOLED:
                 ids[of_batches[batch]].append(piece.id)
     told = ledger.standing_of(db, ids)
     return replace(told, pooled=tuple(pooled), mark=mark, is_partial=bool(since))

@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 _CHUNK = 500
 
 
-class State(enum.StrEnum):
+class PieceState(enum.StrEnum):
     """Where a piece stands. All but `NEW` and `POOLED` are reasons that its device is told."""
 
     NEW = "new"
@@ -35,15 +35,15 @@ class State(enum.StrEnum):
     REMOVED = "removed"
 
 
-WAITING = State.NEW, State.UNFILLED, State.HELPER
-IN_LEDGER = State.POOLED, State.WITHDRAWN, State.FULL
+WAITING = PieceState.NEW, PieceState.UNFILLED, PieceState.HELPER
+IN_LEDGER = PieceState.POOLED, PieceState.WITHDRAWN, PieceState.FULL
 """The states of a piece whose batch is a group in the ledger."""
 EMPTIED = {"masked": b"", "label": b"", "box": b"", "kind": None}
-UNINSPECTED = {"state": State.NEW, "kind": None}
+UNINSPECTED = {"state": PieceState.NEW, "kind": None}
 """The columns to set on a waiting piece that the helper is to inspect again."""
 
 
-class Piece(NamedTuple):
+class PieceRow(NamedTuple):
     """A row of the table `pieces`, without its masked words."""
 
     seq: int
@@ -76,7 +76,7 @@ class Piece(NamedTuple):
         return Seal(self.label, self.box)
 
 
-SELECT = sa.select(*pieces.c[Piece._fields])
+SELECT = sa.select(*pieces.c[PieceRow._fields])
 IS_WAITING = pieces.c.state.in_(WAITING), pieces.c.name.is_not(None), ~pieces.c.dropped
 OF_SEQS = pieces.c.seq.in_(sa.bindparam("seqs", expanding=True))
 _UPDATE = sa.update(pieces).where(OF_SEQS)
@@ -84,15 +84,15 @@ _WORDS = sa.select(pieces.c.seq, pieces.c.masked).where(OF_SEQS)
 _OF_BATCHES = SELECT.where(pieces.c.batch.in_(sa.bindparam("batches", expanding=True)))
 
 
-def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Piece]:
-    return list(map(Piece._make, db.execute(SELECT.where(*conditions).order_by(pieces.c.seq))))
+def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[PieceRow]:
+    return list(map(PieceRow._make, db.execute(SELECT.where(*conditions).order_by(pieces.c.seq))))
 
 
-def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[Piece]]:
+def by_batch(db: sa.Connection, names: Sequence[bytes]) -> defaultdict[bytes, list[PieceRow]]:
     """Return the pieces of each of the named batches that is in the ledger."""
     found = defaultdict(list)
     for chunk in chunks(names):
-        for piece in map(Piece._make, db.execute(_OF_BATCHES, {"batches": chunk})):
+        for piece in map(PieceRow._make, db.execute(_OF_BATCHES, {"batches": chunk})):
             if piece.batch and piece.state in IN_LEDGER:
                 found[piece.batch].append(piece)
     return found
@@ -106,7 +106,7 @@ def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
 
 
 def masked_sums(
-    db: sa.Connection, batches: Sequence[tuple[Sequence[Piece], Layout]]
+    db: sa.Connection, batches: Sequence[tuple[Sequence[PieceRow], Layout]]
 ) -> list[Words | None]:
     """Return the sum of each batch's masked words, or None for a batch that has lost a piece."""
     totals = [layout.zeros() for _, layout in batches]

@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fcil_aggregator.pooling import marks, pieces
-from fcil_aggregator.pooling.pieces import UNINSPECTED, WAITING, Piece, State
+from fcil_aggregator.pooling.pieces import UNINSPECTED, WAITING, PieceRow, PieceState
 from fcil_aggregator.store import schema
 from fcil_learning.masking.batching import GROWTH
 from fcil_proto.masking.pieces import read_label
@@ -15,7 +15,7 @@ from fcil_proto.masking.requests import REQUEST_PIECES, Declined
 
 _pieces = schema.pieces.c
 _IS_FRESH = (
-    _pieces.state.in_([State.NEW, State.HELPER]),
+    _pieces.state.in_([PieceState.NEW, PieceState.HELPER]),
     _pieces.name.is_not(None),
     ~_pieces.dropped,
 )
@@ -35,13 +35,13 @@ def has_fresh(db: sa.Connection, before: int) -> bool:
     return db.scalar(query.limit(1)) is not None
 
 
-def uninspected(db: sa.Connection, before: int) -> list[Piece]:
+def uninspected(db: sa.Connection, before: int) -> list[PieceRow]:
     """Return fresh pieces that the helper has yet to inspect, as many as one request may hold."""
     query = pieces.SELECT.where(*_IS_FRESH, _pieces.task < before, _pieces.kind.is_(None))
-    return list(map(Piece._make, db.execute(query.limit(REQUEST_PIECES))))
+    return list(map(PieceRow._make, db.execute(query.limit(REQUEST_PIECES))))
 
 
-def record_inspection(db: sa.Connection, asked: Sequence[Piece], verdict: Declined) -> None:
+def record_inspection(db: sa.Connection, asked: Sequence[PieceRow], verdict: Declined) -> None:
     rows = []
     for piece in asked:
         label = read_label(piece.label)
@@ -51,9 +51,9 @@ def record_inspection(db: sa.Connection, asked: Sequence[Piece], verdict: Declin
     record_refusal(db, asked, verdict)
 
 
-def record_refusal(db: sa.Connection, asked: Sequence[Piece], verdict: Declined) -> None:
+def record_refusal(db: sa.Connection, asked: Sequence[PieceRow], verdict: Declined) -> None:
     """Record which pieces the helper refused or found in another batch. The rest go on waiting."""
-    if refused := [_row(asked[n], state=State.REFUSED, kind=None) for n in verdict.invalid]:
+    if refused := [_row(asked[n], state=PieceState.REFUSED, kind=None) for n in verdict.invalid]:
         db.execute(_IF_UNCHANGED, refused)
         marks.tell_devices(db)
     if not verdict.taken:
@@ -63,13 +63,19 @@ def record_refusal(db: sa.Connection, asked: Sequence[Piece], verdict: Declined)
     others = _pieces.kind.is_not(None), _pieces.key.in_(keys), _pieces.batch.is_(None)
     db.execute(sa.update(schema.pieces).where(*others), UNINSPECTED)
     rows = [
-        _row(asked[t.position], kind=t.batch, batch=t.batch, batch_pieces=t.pieces, state=State.NEW)
+        _row(
+            asked[t.position],
+            kind=t.batch,
+            batch=t.batch,
+            batch_pieces=t.pieces,
+            state=PieceState.NEW,
+        )
         for t in verdict.taken
     ]
     db.execute(_IF_UNCHANGED, rows)
 
 
-def _row(piece: Piece, **values: object) -> dict[str, object]:
+def _row(piece: PieceRow, **values: object) -> dict[str, object]:
     return {"row": piece.seq, "read": piece.revision, **values}
 
 
@@ -81,11 +87,11 @@ def kinds(db: sa.Connection, *, only_fresh: bool) -> list[tuple[bytes, bool]]:
     return list({kind: is_lost for _, kind, is_lost in found}.items())
 
 
-def of_lost_batch(db: sa.Connection, name: bytes) -> list[Piece]:
+def of_lost_batch(db: sa.Connection, name: bytes) -> list[PieceRow]:
     return pieces.matching(db, _pieces.kind == name)
 
 
-def candidates(db: sa.Connection, kind: bytes, views: int | None, devices: int) -> list[Piece]:
+def candidates(db: sa.Connection, kind: bytes, views: int | None, devices: int) -> list[PieceRow]:
     """Return the pieces of a kind that batches could take, in an order other than of arrival.
 
     A batch needs `views` from `devices`. With None, it takes any number of views.
@@ -100,12 +106,12 @@ def candidates(db: sa.Connection, kind: bytes, views: int | None, devices: int) 
     floor = max(floor for *_, floor in owners)
     most = None if views is None else most_batches * GROWTH * max(views, floor)
     crowded = {device for device, count, _ in owners if most and count > most}
-    found: list[Piece] = []
+    found: list[PieceRow] = []
     for some in pieces.chunks([device for device, *_ in owners if device not in crowded]):
         found += pieces.matching(db, of_kind, _pieces.device.in_(some))
     for device in crowded:
         first = pieces.SELECT.where(of_kind, _pieces.device == device).limit(most)
-        found += map(Piece._make, db.execute(first.order_by(_pieces.floor, _pieces.seq)))
+        found += map(PieceRow._make, db.execute(first.order_by(_pieces.floor, _pieces.seq)))
     names = pieces.device_names(db, {device for device, *_ in owners})
     return sorted(found, key=lambda piece: (names.get(piece.device, ""), piece.device, piece.seq))
 
@@ -115,8 +121,8 @@ def settle(db: sa.Connection, before: int, *, has_asked: bool) -> None:
     fresh = sa.update(schema.pieces).where(*_IS_FRESH, _pieces.task < before)
     if has_asked:
         # This keeps the planner from scanning all inspected pieces, where their state is better.
-        change = fresh.where(sa.func.length(_pieces.kind) > 0).values(state=State.UNFILLED)
+        change = fresh.where(sa.func.length(_pieces.kind) > 0).values(state=PieceState.UNFILLED)
     else:
-        change = fresh.where(_pieces.state != State.HELPER).values(state=State.HELPER)
+        change = fresh.where(_pieces.state != PieceState.HELPER).values(state=PieceState.HELPER)
     if db.execute(change).rowcount:
         marks.tell_devices(db)

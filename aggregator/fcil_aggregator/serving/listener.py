@@ -13,7 +13,7 @@ from fcil_proto.sockets.metered import MeteredSocket
 _PATIENCE_SECONDS = 10.0
 
 
-class Listener(socket.socket):
+class AdmittingSocket(socket.socket):
     """A stranger is a connection that has not yet shown a credential.
 
     `max_links` is how many connections the operating system lets this process watch, if known.
@@ -75,7 +75,9 @@ class Listener(socket.socket):
 class Accepted(MeteredSocket):
     __slots__ = ("_listener", "host")
 
-    def __init__(self, plain: socket.socket, meter: Meter, listener: Listener, host: str) -> None:
+    def __init__(
+        self, plain: socket.socket, meter: Meter, listener: AdmittingSocket, host: str
+    ) -> None:
         super().__init__(plain, meter, on_device=False)
         self._listener = listener
         self.host = host

@@ -13,7 +13,7 @@ _CHANGED_REPORT_SECONDS = 0.2
 _LEASE_SECONDS = 3 * _REPORT_SECONDS
 
 
-class Standing(NamedTuple):
+class ClusterRole(NamedTuple):
     is_coordinator: bool
     was_taken_for_dead: bool
 
@@ -24,7 +24,7 @@ class Membership:
         self._lease_seen: tuple[int | None, float] = None, 0.0
         self._last: tuple[cluster.Report | None, float] = None, 0.0
 
-    async def check_in(self, report: cluster.Report, lease: int) -> Standing | None:
+    async def check_in(self, report: cluster.Report, lease: int) -> ClusterRole | None:
         """If it is time, tell the store how this process is doing, and try for the lease."""
         now, (last, since) = time.monotonic(), self._last
         if last and now - since < (_REPORT_SECONDS if report == last else _CHANGED_REPORT_SECONDS):
@@ -35,7 +35,7 @@ class Membership:
         stale = lease if now - self._lease_seen[1] > _LEASE_SECONDS else None
         is_coordinator, was_known = await self._store.write(_check_in, self._process, report, stale)
         self._last = report, now
-        return Standing(is_coordinator, last is not None and not was_known)
+        return ClusterRole(is_coordinator, last is not None and not was_known)
 
 
 def _check_in(

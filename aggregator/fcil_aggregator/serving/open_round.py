@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fcil_aggregator.coordination.rounds import OnAnswer
 from fcil_aggregator.serving.protocol import RoundRequest
-from fcil_aggregator.serving.session import Session
+from fcil_aggregator.serving.session import DeviceSession
 from fcil_learning.methods.base import Arrays
 from fcil_proto.sockets.link import PROGRESS_BYTES
 
@@ -22,7 +22,7 @@ _LOOK_SECONDS = 1.0
 class _Asked:
     """A device that has yet to answer, with its upload count and last progress at the last look."""
 
-    session: Session
+    session: DeviceSession
     bytes_up: int
     progressed_at: float
 
@@ -35,7 +35,7 @@ class OpenRound:
         self._asked: dict[str, _Asked] = {}
         self._all_answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, sessions: Mapping[str, Session]) -> None:
+    async def run(self, sessions: Mapping[str, DeviceSession]) -> None:
         """Ask these devices, and return once `on_answer` has been called for each."""
         now = time.monotonic()
         try:

@@ -26,7 +26,7 @@ _FEATURES = m.NETWORK_TRAINING, m.MASKED_SUMS
 _ARRAY_OVERHEAD = 1024
 
 
-class State(enum.Enum):
+class ServerSessionState(enum.Enum):
     GREETING = enum.auto()
     """Waiting for `hello`."""
     ADMITTING = enum.auto()
@@ -36,7 +36,7 @@ class State(enum.Enum):
     CLOSED = enum.auto()
 
 
-class Send(NamedTuple):
+class SendAnswer(NamedTuple):
     """`is_download` marks a long answer, which waits its turn among other links' downloads."""
 
     message: m.Message
@@ -61,7 +61,7 @@ class Deliver(NamedTuple):
     update: m.Update
 
 
-Action: TypeAlias = Send | Admit | Perform | Deliver
+Action: TypeAlias = SendAnswer | Admit | Perform | Deliver
 
 
 class Encoded(NamedTuple):
@@ -94,7 +94,7 @@ class SessionCore:
 
     def __init__(self, recent: RecentHeads) -> None:
         self._recent = recent
-        self.state = State.GREETING
+        self.state = ServerSessionState.GREETING
         self.message_limit = limits.HELLO_BYTES
         self._request: m.Message | None = None
         self._have = self._have_name = b""
@@ -112,11 +112,11 @@ class SessionCore:
 
     def received(self, message: m.Message, offer: Offer) -> list[Action]:
         try:
-            if self.state is State.GREETING:
+            if self.state is ServerSessionState.GREETING:
                 return self._greet(message, offer)
             if isinstance(message, m.Update):
                 return self._take_update(message)
-            self._request, self.state = message, State.ANSWERING
+            self._request, self.state = message, ServerSessionState.ANSWERING
             return self._answer(message, offer)
         except (ProtocolError, RefusedError) as error:
             return self.failed(error)
@@ -126,18 +126,18 @@ class SessionCore:
             raise ProtocolError("The first message must be `hello`.")
         if offer.plan.masking and m.MASKED_SUMS not in message.features:
             raise RefusedError("masked", "This is a masked fleet, and the device cannot mask.")
-        self._request, self._have, self.state = message, message.have, State.ADMITTING
+        self._request, self._have, self.state = message, message.have, ServerSessionState.ADMITTING
         self._have_name = digest(message.have) if message.have else b""
         return [Admit(message)]
 
     def admitted(self, admission: Admission, offer: Offer) -> list[Action]:
         hello, self._request = self._request, None
         assert isinstance(hello, m.Hello)
-        self.state, self.message_limit = State.IDLE, limits.REQUEST_BYTES
+        self.state, self.message_limit = ServerSessionState.IDLE, limits.REQUEST_BYTES
         self._told = offer.plan, offer.notice
         features = tuple(name for name in _FEATURES if name in hello.features)
         voucher, has_gap, fleet = admission.voucher, admission.has_gap, admission.fleet
-        return [Send(m.Welcome(voucher, offer.plan, offer.notice, features, has_gap, fleet))]
+        return [SendAnswer(m.Welcome(voucher, offer.plan, offer.notice, features, has_gap, fleet))]
 
     def _answer(self, request: m.Message, offer: Offer) -> list[Action]:
         match request:
@@ -191,7 +191,7 @@ class SessionCore:
             self._recent.add(head.name, head)
 
     def performed(self, answer: m.Message, offer: Offer) -> list[Action]:
-        request, self._request, self.state = self._request, None, State.IDLE
+        request, self._request, self.state = self._request, None, ServerSessionState.IDLE
         if isinstance(request, m.Translate | m.Whiten):
             try:
                 _within(request.limit, answer)
@@ -199,7 +199,7 @@ class SessionCore:
                 return self.failed(error)
         is_download = isinstance(answer, m.Model | m.Chunk | m.Translation | m.Whitening)
         is_dated = isinstance(answer, m.Status | m.Model | m.Standing)
-        return [*(self.changed(offer) if is_dated else []), Send(answer, is_download)]
+        return [*(self.changed(offer) if is_dated else []), SendAnswer(answer, is_download)]
 
     def failed(self, error: FcilError) -> list[Action]:
         """The request, or the attempt to read one, came to this."""
@@ -210,15 +210,18 @@ class SessionCore:
         else:
             refusal = m.Refusal("retry", "The aggregator cannot use its store just now.")
         is_final = self._told is None or refusal.code == "malformed"
-        self._request, self.state = None, State.CLOSED if is_final else State.IDLE
-        return [Send(refusal)]
+        self._request, self.state = (
+            None,
+            ServerSessionState.CLOSED if is_final else ServerSessionState.IDLE,
+        )
+        return [SendAnswer(refusal)]
 
     def changed(self, offer: Offer) -> list[Action]:
         """Tell the device of a new plan or notice."""
         if self._told is None:
             return []
         told, self._told = self._told, (offer.plan, offer.notice)
-        return [Send(new) for old, new in zip(told, self._told, strict=True) if old != new]
+        return [SendAnswer(new) for old, new in zip(told, self._told, strict=True) if old != new]
 
     def begin_round(self, request: RoundRequest) -> Encoded:
         """The message to send."""

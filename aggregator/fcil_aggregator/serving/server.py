@@ -17,7 +17,7 @@ from fcil_aggregator.coordination.head_maker import HeadMaker
 from fcil_aggregator.coordination.rounds import RoundRunner
 from fcil_aggregator.pooling import setup
 from fcil_aggregator.serving import tls
-from fcil_aggregator.serving.listener import Listener
+from fcil_aggregator.serving.listener import AdmittingSocket
 from fcil_aggregator.serving.membership import Membership
 from fcil_aggregator.serving.requests import Requests
 from fcil_aggregator.serving.sessions import Sessions
@@ -46,7 +46,7 @@ async def serving(
         stack.enter_context(state_folder.exclusive(state))
         tls.check_settings(settings)
         listener = stack.enter_context(
-            Listener(settings.listen, Meter(), settings.max_strangers, max_links)
+            AdmittingSocket(settings.listen, Meter(), settings.max_strangers, max_links)
         )
         with state_folder.preparing(state, settings.database, "serve") as db:
             create_or_check(db, settings, prototypes, tls.new_authority)
@@ -60,12 +60,12 @@ async def serving(
 
 class Aggregator:
     def __init__(
-        self, state: Path, settings: Settings, store: AsyncStore, listener: Listener
+        self, state: Path, settings: Settings, store: AsyncStore, listener: AdmittingSocket
     ) -> None:
         self._id, self._started = secrets.token_hex(8), time.time()
         self._settings, self._store, self._listener = settings, store, listener
         with store.database.write() as db:
-            self._identity = tls.Identity(settings, state, fleet.secret(db, "authority"))
+            self._identity = tls.TlsIdentity(settings, state, fleet.secret(db, "authority"))
             key = fleet.secret(db, "vouchers")
             self._masked = setup.read(db)
             if not store.database.shared:  # The folder's lock shows that the others are gone.

@@ -16,16 +16,16 @@ from fcil_aggregator.serving.protocol import (
     Deliver,
     Perform,
     RoundRequest,
-    Send,
+    SendAnswer,
+    ServerSessionState,
     SessionCore,
-    State,
 )
 from fcil_aggregator.serving.requests import Requests
 from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.entries import Sender
 from fcil_aggregator.store.live import LiveSnapshot
 from fcil_aggregator.store.presence import Activity
-from fcil_aggregator.store.snapshot import Snapshot
+from fcil_aggregator.store.snapshot import FleetSnapshot
 from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_learning.methods.base import Arrays
 from fcil_proto.commands.display import printable
@@ -46,17 +46,17 @@ class Services(NamedTuple):
     tasks: BackgroundTasks
     limiter: RateLimiter
     downloads: DownloadTurns
-    on_admitted: Callable[["Session"], None]
+    on_admitted: Callable[["DeviceSession"], None]
 
 
-class _Round(NamedTuple):
+class _PendingRound(NamedTuple):
     """One that awaits the device's update. `sending` is set if its request had to wait."""
 
     on_update: Callable[[Arrays], None]
     sending: asyncio.Task[None] | None
 
 
-class Session:
+class DeviceSession:
     """`sender` and `token` are set once the device is admitted."""
 
     def __init__(self, link: ServerLink, services: Services) -> None:
@@ -64,20 +64,20 @@ class Session:
         self.sender, self.token = Sender("", ""), b""
         self._core = SessionCore(services.requests.recent_heads)
         # A head refers to the one sent before it, so messages leave in the order of deciding.
-        self._unsent: list[Send] = []
+        self._unsent: list[SendAnswer] = []
         self._sending = asyncio.Lock()
         self._is_announcing = False
-        self._rounds: dict[int, _Round] = {}
+        self._rounds: dict[int, _PendingRound] = {}
         self._recorded = Bytes()
         self.is_training = False
         """Whether its last message was an update, so that another is likely to follow."""
 
     @property
     def is_open(self) -> bool:
-        return self._core.state is not State.CLOSED
+        return self._core.state is not ServerSessionState.CLOSED
 
     @property
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> FleetSnapshot:
         return self._services.live.current
 
     async def greet(self) -> None:
@@ -99,7 +99,7 @@ class Session:
             await self._carry_out(self._core.failed(error))
             return
         self.is_training = self._core.is_expected_update(message)
-        if self._core.state is not State.GREETING and not self.is_training:
+        if self._core.state is not ServerSessionState.GREETING and not self.is_training:
             await self._wait_for_share(message)
             if name := self._core.head_needed_for(message):
                 await self._services.requests.recall_head(name)
@@ -123,12 +123,12 @@ class Session:
             match action:
                 case Deliver(update):
                     self._rounds.pop(update.token).on_update(update.arrays)
-                case Send():
+                case SendAnswer():
                     self._log_refusal(action.message)
                     sends.append(action)
                 case Admit() | Perform():
                     await self._carry_out(await self._use_store(action))
-        if sends and self._core.state is State.CLOSED:
+        if sends and self._core.state is ServerSessionState.CLOSED:
             async with asyncio.timeout(_LAST_WORDS_SECONDS):
                 await self._send(sends)
         elif sends:
@@ -161,7 +161,7 @@ class Session:
             who = self.sender.device[:8] or self.link.connection.remote_address
             log.warning("Refused %s: %s", who, printable(message.reason))
 
-    async def _send(self, sends: list[Send]) -> None:
+    async def _send(self, sends: list[SendAnswer]) -> None:
         self._unsent += sends
         async with self._sending:
             while self._unsent:
@@ -186,18 +186,18 @@ class Session:
 
     @property
     def can_be_asked(self) -> bool:
-        return self._core.state in (State.IDLE, State.ANSWERING)
+        return self._core.state in (ServerSessionState.IDLE, ServerSessionState.ANSWERING)
 
     def begin_round(self, request: RoundRequest, on_update: Callable[[Arrays], None]) -> None:
         """`on_update` is called later and once, with no arrays if the device sits out or leaves."""
         message, encoded = self._core.begin_round(request)
         self.link.limit = self._core.message_limit
         if self._unsent or self._sending.locked() or not self.link.send_at_once(message, encoded):
-            self._unsent.append(Send(message))
+            self._unsent.append(SendAnswer(message))
         sending = None
         if self._unsent or not self.link.connection.has_room:
             sending = self._services.tasks.spawn(self._finish_sending())
-        self._rounds[request.token] = _Round(on_update, sending)
+        self._rounds[request.token] = _PendingRound(on_update, sending)
 
     async def _finish_sending(self) -> None:
         with contextlib.suppress(ConnectionClosed):

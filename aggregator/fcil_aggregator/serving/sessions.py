@@ -12,12 +12,12 @@ from fcil_aggregator.serving.listener import Accepted
 from fcil_aggregator.serving.open_round import OpenRound
 from fcil_aggregator.serving.protocol import RoundRequest
 from fcil_aggregator.serving.requests import Requests
-from fcil_aggregator.serving.session import Services, Session
+from fcil_aggregator.serving.session import DeviceSession, Services
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store import presence
 from fcil_aggregator.store.async_store import AsyncStore
 from fcil_aggregator.store.live import LiveSnapshot
-from fcil_aggregator.store.snapshot import Snapshot
+from fcil_aggregator.store.snapshot import FleetSnapshot
 from fcil_aggregator.tasks import BackgroundTasks, log
 
 _AT_ONCE = 200
@@ -40,18 +40,18 @@ class Sessions:
         self._services = Services(
             requests, store, live, tasks, self._limiter, downloads, self._admit
         )
-        self._by_device: dict[str, Session] = {}
+        self._by_device: dict[str, DeviceSession] = {}
         self._tokens = itertools.count(1)
         live.on_change = self._follow
 
     def __len__(self) -> int:
         return len(self._by_device)
 
-    def begin(self, link: ServerLink) -> Session:
+    def begin(self, link: ServerLink) -> DeviceSession:
         """For a new link, whose socket the listener has accepted."""
-        return Session(link, self._services)
+        return DeviceSession(link, self._services)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: DeviceSession) -> None:
         session.end_rounds()
         if device := session.sender.device:
             if self._by_device.get(device) is session:
@@ -59,7 +59,7 @@ class Sessions:
             last = session.token, session.take_activity()
             self._tasks.spawn(self._store.write(presence.sign_off, device, *last))
 
-    def _admit(self, session: Session) -> None:
+    def _admit(self, session: DeviceSession) -> None:
         device, accepted = session.sender.device, session.link.socket
         assert isinstance(accepted, Accepted)
         accepted.mark_admitted()
@@ -99,7 +99,7 @@ class Sessions:
         for session in list(self._by_device.values()):
             session.link.abort()
 
-    def _follow(self, old: Snapshot, new: Snapshot) -> None:
+    def _follow(self, old: FleetSnapshot, new: FleetSnapshot) -> None:
         if new.row.revision < old.row.revision:
             log.warning("The store has gone back in time. Devices will send what it lacks.")
             self.drop_all()
@@ -115,7 +115,7 @@ class Sessions:
             for session in sessions:
                 session.announce()
 
-    async def _in_steps(self) -> AsyncIterator[list[Session]]:
+    async def _in_steps(self) -> AsyncIterator[list[DeviceSession]]:
         everyone = list(self._by_device.values())
         for start in range(0, len(everyone), _AT_ONCE):
             if start:

@@ -53,7 +53,7 @@ class _Renewable(ssl.SSLContext):
         return self.current.wrap_bio(*arguments, **options)
 
 
-class Identity:
+class TlsIdentity:
     """How the aggregator proves itself, and what a join code needs in order to check that."""
 
     def __init__(self, settings: Settings, state: Path, authority: bytes) -> None:

@@ -12,17 +12,17 @@ from fcil_aggregator.serving.connection import Endpoint, ServerConnection
 from fcil_aggregator.serving.encryption import Encryption
 from fcil_aggregator.serving.failed_openings import FailedOpenings
 from fcil_aggregator.serving.link import ServerLink
-from fcil_aggregator.serving.listener import Listener
-from fcil_aggregator.serving.session import GREETING_SECONDS, Session
+from fcil_aggregator.serving.listener import AdmittingSocket
+from fcil_aggregator.serving.session import GREETING_SECONDS, DeviceSession
 from fcil_aggregator.serving.sessions import Sessions
-from fcil_aggregator.serving.tls import Identity
+from fcil_aggregator.serving.tls import TlsIdentity
 from fcil_aggregator.tasks import BackgroundTasks, log
 from fcil_proto import limits
 
 
 @contextlib.asynccontextmanager
 async def accepting(
-    listener: Listener, identity: Identity, sessions: Sessions
+    listener: AdmittingSocket, identity: TlsIdentity, sessions: Sessions
 ) -> AsyncIterator[None]:
     def page(path: str) -> str | None:
         return identity.trusted.decode() if path.endswith("/ca.pem") else None
@@ -33,18 +33,18 @@ async def accepting(
         link = ServerLink(connection, accepted, limits.HELLO_BYTES, has_own_tls=has_tls)
         handlers.spawn(attend(connection, sessions.begin(link)))
 
-    def resume(connection: ServerConnection, session: Session) -> None:
+    def resume(connection: ServerConnection, session: DeviceSession) -> None:
         """A request waits its turn as bytes, which take far less memory than its task would."""
         if turn := session.turn():
             turn.add_done_callback(functools.partial(go_on, connection, session))
         else:
             go_on(connection, session)
 
-    def go_on(connection: ServerConnection, session: Session, _turn: object = None) -> None:
+    def go_on(connection: ServerConnection, session: DeviceSession, _turn: object = None) -> None:
         if server.is_serving():
             handlers.spawn(attend(connection, session))
 
-    async def attend(connection: ServerConnection, session: Session) -> None:
+    async def attend(connection: ServerConnection, session: DeviceSession) -> None:
         """A link that is idle has no task, since thousands of suspended ones take memory."""
         try:
             if not session.sender.device:

@@ -20,7 +20,7 @@ _BACKLOG = 2 * _BATCH
 """Enough waiting calls to keep the thread busy. More would only take memory."""
 
 
-class _Call(NamedTuple):
+class _StoreJob(NamedTuple):
     job: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -36,7 +36,7 @@ class _Queue:
         transaction: Callable[[], AbstractContextManager[sa.Connection]],
     ) -> None:
         self._threads, self._transaction = threads, transaction
-        self._waiting: list[_Call] = []
+        self._waiting: list[_StoreJob] = []
         self._held_back: deque[asyncio.Future[None]] = deque()
         self._flushing: asyncio.Task[None] | None = None
 
@@ -44,7 +44,7 @@ class _Queue:
         self, job: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> asyncio.Future[_T]:
         future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Call(job, args, kwargs, future))
+        self._waiting.append(_StoreJob(job, args, kwargs, future))
         if self._flushing is None or self._flushing.done():
             self._flushing = asyncio.create_task(self._flush())
         return future
@@ -77,7 +77,7 @@ class _Queue:
                 else:
                     future.set_result(result)
 
-    def _run(self, batch: list[_Call]) -> list[Any]:
+    def _run(self, batch: list[_StoreJob]) -> list[Any]:
         results: dict[int, Any] = {}
         with self._transaction() as db:
             for place, (job, args, kwargs, _) in enumerate(batch):

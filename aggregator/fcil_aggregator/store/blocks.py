@@ -6,7 +6,7 @@ A block is on names, so it outlasts `class remove`. `edits` has the groups' stat
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, edits, fleet
-from fcil_aggregator.store.groups import IS_LEFT_OUT, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, LedgerState
 from fcil_aggregator.store.schema import blocks, class_names, ledger
 from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name, name_key
@@ -59,6 +59,8 @@ def images_kept_out(db: sa.Connection) -> dict[str, int]:
     found = dict.fromkeys(sorted(db.scalars(sa.select(blocks.c.name))), 0)
     query = sa.select(ledger.c.class_id, sa.func.sum(ledger.c.images)).group_by(ledger.c.class_id)
     registry = classes.rows(db) if found else {}
-    for class_id, images in db.execute(query.where(IS_LEFT_OUT, ledger.c.state == State.BLOCKED)):
+    for class_id, images in db.execute(
+        query.where(IS_LEFT_OUT, ledger.c.state == LedgerState.BLOCKED)
+    ):
         found[_blocked_as(db, registry[class_id].name) or ""] += int(images)
     return found

@@ -8,7 +8,14 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups, heads, marks, schema, sums
-from fcil_aggregator.store.groups import IS_LEFT_OUT, IS_SET_ASIDE, JUDGED, NO_CLASS, Group, State
+from fcil_aggregator.store.groups import (
+    IS_LEFT_OUT,
+    IS_SET_ASIDE,
+    JUDGED,
+    NO_CLASS,
+    LedgerGroup,
+    LedgerState,
+)
 from fcil_aggregator.store.schema import claims, entries, ledger, means, usage
 
 _BATCH = 512
@@ -16,7 +23,7 @@ _THIS = ledger.c.seq == sa.bindparam("row")
 _UPDATE, _DELETE = sa.update(ledger).where(_THIS), sa.delete(ledger).where(_THIS)
 _DELETE_MEANS = sa.delete(means).where(means.c.seq == sa.bindparam("row"))
 _ADD, _ADD_MEANS = sa.insert(ledger), sa.insert(means)
-_COLUMNS = Group._fields[:-1]
+_COLUMNS = LedgerGroup._fields[:-1]
 _LAST_SEQS = sa.select(
     sa.select(sa.func.max(ledger.c.seq)).scalar_subquery(), schema.fleet.c.summed
 )
@@ -25,8 +32,8 @@ _LAST_SEQS = sa.select(
 class Edit(NamedTuple):
     """A group as it is, and as it is to be. None deletes it."""
 
-    old: Group
-    new: Group | None
+    old: LedgerGroup
+    new: LedgerGroup | None
 
 
 class Selection(NamedTuple):
@@ -46,7 +53,7 @@ class Selection(NamedTuple):
         return [*found, IS_SET_ASIDE] if self.only_set_aside else found
 
 
-def add(db: sa.Connection, new: Sequence[Group]) -> None:
+def add(db: sa.Connection, new: Sequence[LedgerGroup]) -> None:
     if not new:
         return
     if (blocked := classes.blocked_ids(db)) & {group.class_id for group in new}:
@@ -59,7 +66,7 @@ def add(db: sa.Connection, new: Sequence[Group]) -> None:
     classes.count(db, counts_by_class(group for group in new if group.counts))
 
 
-def _add_means(db: sa.Connection, some: Iterable[Group]) -> None:
+def _add_means(db: sa.Connection, some: Iterable[LedgerGroup]) -> None:
     rows = [
         {"seq": group.seq, "space": space, "is_first": space == group.space, "mean": mean}
         for group in some
@@ -99,15 +106,19 @@ def _settled(db: sa.Connection, edits: Iterable[Edit], blocked: set[int]) -> lis
     return found
 
 
-def _heeding(group: Group, blocked: set[int]) -> Group:
+def _heeding(group: LedgerGroup, blocked: set[int]) -> LedgerGroup:
     if group.class_id in blocked:
-        return group if group.state == State.DROPPED else with_state(group, State.BLOCKED)
-    return with_state(group, State.KEPT) if group.state == State.BLOCKED else group
+        return (
+            group if group.state == LedgerState.DROPPED else with_state(group, LedgerState.BLOCKED)
+        )
+    return with_state(group, LedgerState.KEPT) if group.state == LedgerState.BLOCKED else group
 
 
-def _verdict(group: Group) -> tuple[str, int, int] | None:
+def _verdict(group: LedgerGroup) -> tuple[str, int, int] | None:
     """A device holds a verdict only for the class that it was given for."""
-    return None if group.state == State.KEPT else (group.state, group.looks_like, group.class_id)
+    return (
+        None if group.state == LedgerState.KEPT else (group.state, group.looks_like, group.class_id)
+    )
 
 
 def _leaves_its_class(edit: Edit) -> bool:
@@ -132,7 +143,7 @@ def _write(db: sa.Connection, batch: list[Edit]) -> None:
 
 
 def counts_by_class(
-    added: Iterable[Group], taken: Iterable[Group] = ()
+    added: Iterable[LedgerGroup], taken: Iterable[LedgerGroup] = ()
 ) -> dict[int, tuple[int, int]]:
     """The change in (images, views) of each class."""
     counts: dict[int, tuple[int, int]] = {}
@@ -144,40 +155,42 @@ def counts_by_class(
 
 
 def each(
-    db: sa.Connection, change: Callable[[Group], Group | None], *conditions: sa.ColumnElement[bool]
+    db: sa.Connection,
+    change: Callable[[LedgerGroup], LedgerGroup | None],
+    *conditions: sa.ColumnElement[bool],
 ) -> Iterator[Edit]:
     return (Edit(group, change(group)) for group in groups.matching(db, *conditions))
 
 
-def with_state(group: Group, state: State, looks_like: int = NO_CLASS) -> Group:
+def with_state(group: LedgerGroup, state: LedgerState, looks_like: int = NO_CLASS) -> LedgerGroup:
     return group._replace(state=state, looks_like=looks_like)
 
 
-def with_class(group: Group, class_id: int) -> Group:
+def with_class(group: LedgerGroup, class_id: int) -> LedgerGroup:
     """What was decided about its old label no longer holds."""
     if class_id == group.class_id:
         return group
     group = group._replace(class_id=class_id, accepted=False)
-    is_undecided = group.state in (*groups.SET_ASIDE, State.EXPIRED)
-    return with_state(group, State.KEPT) if is_undecided else group
+    is_undecided = group.state in (*groups.SET_ASIDE, LedgerState.EXPIRED)
+    return with_state(group, LedgerState.KEPT) if is_undecided else group
 
 
-def accepted(group: Group) -> Group:
-    is_ageless = group.is_ageless or group.state == State.EXPIRED
-    return with_state(group, State.KEPT)._replace(accepted=True, is_ageless=is_ageless)
+def accepted(group: LedgerGroup) -> LedgerGroup:
+    is_ageless = group.is_ageless or group.state == LedgerState.EXPIRED
+    return with_state(group, LedgerState.KEPT)._replace(accepted=True, is_ageless=is_ageless)
 
 
-ACCEPTABLE_STATES = *groups.SET_ASIDE, State.DROPPED, State.EXPIRED
+ACCEPTABLE_STATES = *groups.SET_ASIDE, LedgerState.DROPPED, LedgerState.EXPIRED
 DROPPABLE = (
-    ledger.c.state.in_([*JUDGED, State.EXPIRED, State.BLOCKED]),
+    ledger.c.state.in_([*JUDGED, LedgerState.EXPIRED, LedgerState.BLOCKED]),
     ledger.c.class_id != NO_CLASS,
 )
 ACCEPTABLE = IS_LEFT_OUT, ledger.c.state.in_(ACCEPTABLE_STATES)
 
 
 def drop(db: sa.Connection, selection: Selection) -> None:
-    def dropped(group: Group) -> Group:
-        return with_state(group, State.DROPPED)._replace(accepted=False, is_ageless=False)
+    def dropped(group: LedgerGroup) -> LedgerGroup:
+        return with_state(group, LedgerState.DROPPED)._replace(accepted=False, is_ageless=False)
 
     apply(db, each(db, dropped, *DROPPABLE, *selection.conditions()))
 
@@ -189,8 +202,10 @@ def accept(db: sa.Connection, selection: Selection) -> None:
 def remove_class(db: sa.Connection, class_id: int) -> None:
     """Its means are deleted. Each group's row stays, so that a replay does not bring it back."""
 
-    def removed(group: Group) -> Group:
-        return with_state(group, State.REMOVED)._replace(class_id=NO_CLASS, guesses=None, means={})
+    def removed(group: LedgerGroup) -> LedgerGroup:
+        return with_state(group, LedgerState.REMOVED)._replace(
+            class_id=NO_CLASS, guesses=None, means={}
+        )
 
     apply(db, each(db, removed, ledger.c.class_id == class_id))
 

@@ -53,7 +53,7 @@ class NewEntry(NamedTuple):
     no_room: tuple[int, ...]
 
 
-class Usage(NamedTuple):
+class StorageUsage(NamedTuple):
     """The task that takes entries, and the bytes that some families have stored."""
 
     task: int
@@ -148,9 +148,9 @@ def tasks_of(db: sa.Connection, ids: Collection[bytes]) -> dict[bytes, int]:
     return dict(db.execute(query).all())
 
 
-def usage_of(db: sa.Connection, families: Sequence[str]) -> Usage:
+def usage_of(db: sa.Connection, families: Sequence[str]) -> StorageUsage:
     rows = db.execute(_TASK_AND_USED, {"families": families}).all()
-    return Usage(int(rows[0].task), {family: used for _, family, used in rows if used})
+    return StorageUsage(int(rows[0].task), {family: used for _, family, used in rows if used})
 
 
 def open_task_within_quota(db: sa.Connection, family: str, quota: int) -> int:

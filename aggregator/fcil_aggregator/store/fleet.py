@@ -21,7 +21,7 @@ _SELECT = sa.select(schema.fleet)
 _files = schema.extractors.c
 
 
-class Stage(enum.StrEnum):
+class UpgradeStage(enum.StrEnum):
     """What is still to do with the pairs that devices make under a second extractor."""
 
     NONE = "none"
@@ -49,7 +49,7 @@ class FleetRow(msgspec.Struct, frozen=True):
     previous: str | None
     upgrade: str | None
     """The second extractor that devices run."""
-    stage: Stage
+    stage: UpgradeStage
     upgrade_note: str
     task: int
     """The task that contributions go into."""
@@ -103,7 +103,7 @@ class _Changes(TypedDict, total=False):
     extractor: str
     previous: str | None
     upgrade: str | None
-    stage: Stage
+    stage: UpgradeStage
     upgrade_note: str
     task: int
     held: bool
@@ -217,7 +217,7 @@ def serve_extractor(db: sa.Connection, sha256: str) -> None:
 
 
 def end_pairing(db: sa.Connection) -> None:
-    update(db, upgrade=None, upgrade_note="", stage=Stage.NONE)
+    update(db, upgrade=None, upgrade_note="", stage=UpgradeStage.NONE)
 
 
 def extractors(db: sa.Connection) -> dict[str, ExtractorFile]:

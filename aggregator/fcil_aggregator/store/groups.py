@@ -30,7 +30,7 @@ Spaces = tuple[tuple[str, int], ...]
 """Some spaces, each with its number of features."""
 
 
-class State(enum.StrEnum):
+class LedgerState(enum.StrEnum):
     """Heads read only kept groups. Every other state is a reason that the device is told."""
 
     KEPT = "kept"
@@ -43,16 +43,16 @@ class State(enum.StrEnum):
     REMOVED = "removed"
 
 
-SET_ASIDE = (State.DISPUTED, State.HARMFUL)
+SET_ASIDE = (LedgerState.DISPUTED, LedgerState.HARMFUL)
 """The states that the aggregator gives to what looks wrong."""
-JUDGED = (State.KEPT, *SET_ASIDE)
+JUDGED = (LedgerState.KEPT, *SET_ASIDE)
 """Those of the groups that it looks at."""
 IS_SET_ASIDE = ledger.c.state.in_(SET_ASIDE)
 IS_LEFT_OUT = ledger.c.state != sa.literal_column("'kept'")
 """Spelt out, since a partial index serves only a query that repeats its condition."""
 
 
-class Group(NamedTuple):
+class LedgerGroup(NamedTuple):
     """A row of the ledger, and its means."""
 
     family: str
@@ -63,7 +63,7 @@ class Group(NamedTuple):
     label: str = ""
     """The key of the name that its device last gave it, which no merge changes."""
     class_id: int = NO_CLASS
-    state: str = State.KEPT
+    state: str = LedgerState.KEPT
     accepted: bool = False
     """The operator has vouched for it, so the aggregator never sets it aside."""
     looks_like: int = NO_CLASS
@@ -99,7 +99,7 @@ class Group(NamedTuple):
     @property
     def counts(self) -> bool:
         """Whether it is part of a class that heads read."""
-        return self.state == State.KEPT and self.class_id != NO_CLASS
+        return self.state == LedgerState.KEPT and self.class_id != NO_CLASS
 
 
 def rank_of(mean: bytes) -> int:
@@ -135,7 +135,7 @@ def unpack_means(packed: Sequence[bytes]) -> Floats:
         return rows.copy().view("<f4")
 
 
-def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Group]:
+def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[LedgerGroup]:
     """`query` selects whole rows of the ledger."""
     rows = db.execute(query, parameters).all()
     found: dict[int, dict[str, bytes]] = {row[-1]: {} for row in rows}
@@ -143,13 +143,13 @@ def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> lis
     for start in range(0, len(seqs), _CHUNK):
         for seq, space, mean in db.execute(_MEANS, {"seqs": seqs[start : start + _CHUNK]}).all():
             found[seq][space] = mean
-    some = [Group._make((*row, found[row[-1]])) for row in rows]
-    if not all(group.mean or group.state == State.REMOVED for group in some):
+    some = [LedgerGroup._make((*row, found[row[-1]])) for row in rows]
+    if not all(group.mean or group.state == LedgerState.REMOVED for group in some):
         raise damaged("a group has no mean")
     return some
 
 
-def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[Group]:
+def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[LedgerGroup]:
     """Any number of groups, a few at a time. They may be changed on the way."""
     seqs = sorted(db.scalars(sa.select(ledger.c.seq).where(*conditions)))
     for start in range(0, len(seqs), _CHUNK):
@@ -191,13 +191,13 @@ class ClassReader(NamedTuple):
     class_id: int
     summed: int
 
-    def lowest(self, state: State, count: int) -> list[Group]:
+    def lowest(self, state: LedgerState, count: int) -> list[LedgerGroup]:
         return self._fetch(_LOWEST, state=state, count=count)
 
-    def newest(self, count: int) -> list[Group]:
+    def newest(self, count: int) -> list[LedgerGroup]:
         return self._fetch(_NEWEST, count=count)
 
-    def oldest(self, count: int) -> list[Group]:
+    def oldest(self, count: int) -> list[LedgerGroup]:
         """Of those that are judged. Each kind is asked for apart, so that an index serves it."""
         found = [
             group
@@ -206,7 +206,7 @@ class ClassReader(NamedTuple):
         ]
         return sorted(found, key=lambda group: group.seq)[:count]
 
-    def of_each_device(self, devices: int, count: int) -> list[Group]:
+    def of_each_device(self, devices: int, count: int) -> list[LedgerGroup]:
         """The `count` groups of lowest rank of each of so many devices."""
         found, device = [], ""
         for _ in range(devices):
@@ -216,5 +216,5 @@ class ClassReader(NamedTuple):
             found += self._fetch(_OF_DEVICE, device=device, count=count)
         return found
 
-    def _fetch(self, query: sa.Select[Any], **parameters: object) -> list[Group]:
+    def _fetch(self, query: sa.Select[Any], **parameters: object) -> list[LedgerGroup]:
         return fetch(self.db, query, class_id=self.class_id, summed=self.summed, **parameters)

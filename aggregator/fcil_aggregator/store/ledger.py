@@ -13,10 +13,19 @@ from fcil_aggregator.store.batching import rows_with
 from fcil_aggregator.store.classes import Name, Room
 from fcil_aggregator.store.edits import Edit
 from fcil_aggregator.store.entries import Sender
-from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, Group, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, NO_CLASS, LedgerGroup, LedgerState
 from fcil_aggregator.store.intake import GroupKey, Present, Quotas, Written
 from fcil_aggregator.store.schema import ledger
-from fcil_proto.messages import Ack, Amend, Change, Contribute, Groups, LeftOut, Review, Standing
+from fcil_proto.messages import (
+    Ack,
+    Amend,
+    Change,
+    Contribute,
+    Groups,
+    LeftOutGroups,
+    Review,
+    Standing,
+)
 from fcil_proto.names import name_key
 from fcil_proto.stored.records import StoredArray
 
@@ -35,13 +44,13 @@ class GroupKeeper:
     def __init__(self, db: sa.Connection) -> None:
         self._db = db
         self._known: dict[str, Name] = {}
-        self._added: list[Group] = []
+        self._added: list[LedgerGroup] = []
 
     def find(self, wanted: Sequence[GroupKey]) -> dict[GroupKey, Present]:
         columns = ledger.c["seq", "revision", "label", "state"]
         rows = rows_with(self._db, (ledger.c.family, ledger.c.id), wanted, *columns)
         return {
-            (family, group_id): Present(seq, revision, label, state == State.REMOVED)
+            (family, group_id): Present(seq, revision, label, state == LedgerState.REMOVED)
             for family, group_id, seq, revision, label, state in rows
         }
 
@@ -69,8 +78,8 @@ class GroupKeeper:
 
     def keep_out(self, sender: Sender, task: int, changes: Sequence[Change]) -> None:
         for change in changes:
-            group = Group(sender.family, change.group, sender.device, task)
-            self._added.append(group._replace(state=State.REMOVED, revision=change.revision))
+            group = LedgerGroup(sender.family, change.group, sender.device, task)
+            self._added.append(group._replace(state=LedgerState.REMOVED, revision=change.revision))
 
     def save(self, replaced: Sequence[int]) -> None:
         if replaced:
@@ -104,20 +113,20 @@ def amend(db: sa.Connection, sender: Sender, message: Amend, quotas: Quotas) -> 
     return intake.amend(db, GroupKeeper(db), sender, message, quotas)
 
 
-def _bytes_of(some: Iterable[Group]) -> int:
+def _bytes_of(some: Iterable[LedgerGroup]) -> int:
     return sum(len(mean) for group in some for mean in group.means.values())
 
 
 def _new_groups(
     sender: Sender, task: int, message: Contribute, item: Groups, known: dict[str, Name]
-) -> Iterator[Group]:
+) -> Iterator[LedgerGroup]:
     arrays = {message.space: item.means}
     if message.paired_space and item.paired:
         arrays.setdefault(message.paired_space, item.paired)
     means = {space: groups.pack_means(StoredArray.of(array)) for space, array in arrays.items()}
     label = name_key(item.name)
     for row, group_id in enumerate(item.ids):
-        yield Group(
+        yield LedgerGroup(
             family=sender.family,
             id=group_id,
             device=sender.device,
@@ -144,7 +153,9 @@ def _guesses(pairs: Sequence[int], guessed: Sequence[str], known: dict[str, Name
     return msgspec.msgpack.encode(stored) if stored else None
 
 
-def _changed(group: Group, change: Change, space: str | None, known: dict[str, Name]) -> Group:
+def _changed(
+    group: LedgerGroup, change: Change, space: str | None, known: dict[str, Name]
+) -> LedgerGroup:
     label = name_key(change.name) if change.name is not None else ""
     group = edits.with_class(group, known[label].class_id if label in known else NO_CLASS)
     if change.paired and space and space != group.space and len(group.means) < _MOST_SPACES:
@@ -162,7 +173,7 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
     # Format 1 removed a class's groups without a trace, so their devices have to ask.
     asked = [(family, group_id) for group_id in review.groups]
     for _, group_id in set(asked) - GroupKeeper(db).find(asked).keys():
-        ids[State.REMOVED, NO_CLASS].append(group_id)
+        ids[LedgerState.REMOVED, NO_CLASS].append(group_id)
     mark = marks.newest(db) if ids or since else b""
     return replace(standing_of(db, ids), mark=mark, is_partial=bool(since))
 
@@ -174,19 +185,21 @@ def verdicts(db: sa.Connection, family: str, since: int) -> dict[bytes, tuple[st
     since that piles up with the years. A group that is kept again has an empty reason.
     """
     own = sa.select(*ledger.c["id", "state", "looks_like"]).where(ledger.c.family == family)
-    states = [*groups.SET_ASIDE, State.REMOVED] if since else set(State) - {State.KEPT}
+    states = (
+        [*groups.SET_ASIDE, LedgerState.REMOVED] if since else set(LedgerState) - {LedgerState.KEPT}
+    )
     rows = list(db.execute(own.where(IS_LEFT_OUT, ledger.c.state.in_(states))))
     if since:
         rows += db.execute(own.where(_IS_MARKED, ledger.c.mark > since))
-    return {key: ("" if state == State.KEPT else state, like) for key, state, like in rows}
+    return {key: ("" if state == LedgerState.KEPT else state, like) for key, state, like in rows}
 
 
 def standing_of(db: sa.Connection, ids: LeftOutIds) -> Standing:
     names = {row.id: row.name for row in classes.rows(db).values()} if ids else {}
     left_out = tuple(
-        LeftOut(State.DROPPED, tuple(members), cause=state)
-        if state in (State.EXPIRED, State.BLOCKED)
-        else LeftOut(state, tuple(members), names.get(looks_like, ""))
+        LeftOutGroups(LedgerState.DROPPED, tuple(members), cause=state)
+        if state in (LedgerState.EXPIRED, LedgerState.BLOCKED)
+        else LeftOutGroups(state, tuple(members), names.get(looks_like, ""))
         for (state, looks_like), members in ids.items()
     )
     edition, blocked = fleet.read(db).edition, tuple(classes.blocked_keys(db))
@@ -194,5 +207,5 @@ def standing_of(db: sa.Connection, ids: LeftOutIds) -> Standing:
 
 
 def spaces(db: sa.Connection) -> set[str]:
-    query = sa.select(ledger.c.space).where(ledger.c.state != State.REMOVED)
+    query = sa.select(ledger.c.space).where(ledger.c.state != LedgerState.REMOVED)
     return set(db.scalars(query.distinct()))

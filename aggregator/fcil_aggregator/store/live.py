@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 from fcil_aggregator.settings import Settings
 from fcil_aggregator.store.async_store import AsyncStore
-from fcil_aggregator.store.snapshot import Snapshot, read_snapshot
+from fcil_aggregator.store.snapshot import FleetSnapshot, read_snapshot
 
 
 class LiveSnapshot:
-    def __init__(self, store: AsyncStore, settings: Settings, first: Snapshot) -> None:
+    def __init__(self, store: AsyncStore, settings: Settings, first: FleetSnapshot) -> None:
         self._store, self._settings = store, settings
         self.current = first
-        self.on_change: Callable[[Snapshot, Snapshot], None] = lambda old, new: None
+        self.on_change: Callable[[FleetSnapshot, FleetSnapshot], None] = lambda old, new: None
         self._reading = asyncio.Lock()
         self._reads_begun = 0
 
-    async def refresh(self) -> Snapshot:
+    async def refresh(self) -> FleetSnapshot:
         """A snapshot that was taken after this call. Callers that wait together share one."""
         begun = self._reads_begun
         async with self._reading:

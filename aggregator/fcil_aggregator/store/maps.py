@@ -14,7 +14,7 @@ from fcil_proto.arrays import Array, Floats
 from fcil_proto.stored.records import StoredArray
 
 
-class _StoredMap(msgspec.Struct):
+class _MapArrays(msgspec.Struct):
     matrix: StoredArray
     offset: StoredArray
 
@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 def save(db: sa.Connection, source: str, target: str, fitted: FeatureMap) -> None:
     db.execute(sa.delete(maps).where(maps.c.source == source, maps.c.target == target))
-    stored = _StoredMap(*(StoredArray.of(Array.of(a)) for a in (fitted.matrix, fitted.offset)))
+    stored = _MapArrays(*(StoredArray.of(Array.of(a)) for a in (fitted.matrix, fitted.offset)))
     values = {"uncertainty": fitted.uncertainty, "data": msgspec.msgpack.encode(stored)}
     db.execute(sa.insert(maps).values(source=source, target=target, **values))
 
@@ -66,5 +66,5 @@ def route(db: sa.Connection, source: str, target: str) -> Route:
 def _load(db: sa.Connection, source: str, target: str) -> Route:
     row = db.execute(sa.select(maps).where(maps.c.source == source, maps.c.target == target)).one()
     with decoding("map"):
-        stored = msgspec.msgpack.decode(row.data, type=_StoredMap)
+        stored = msgspec.msgpack.decode(row.data, type=_MapArrays)
         return Route(stored.matrix.values(), stored.offset.values(), row.uncertainty)

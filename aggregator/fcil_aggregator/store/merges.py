@@ -6,7 +6,7 @@ Each name remembers the class that first had it, and each group the name that it
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, edits, fleet, schema
-from fcil_aggregator.store.groups import IS_LEFT_OUT, SET_ASIDE, Group, State
+from fcil_aggregator.store.groups import IS_LEFT_OUT, SET_ASIDE, LedgerGroup, LedgerState
 from fcil_aggregator.store.schema import class_names, ledger, merges
 from fcil_proto.errors import InputError
 from fcil_proto.names import name_key
@@ -19,9 +19,9 @@ def merge(db: sa.Connection, source: int, target: int) -> None:
     if source == target:
         raise InputError("Those two names are one class already.")
 
-    def merged(group: Group) -> Group:
+    def merged(group: LedgerGroup) -> LedgerGroup:
         if group.state in SET_ASIDE and group.looks_like in (source, target):
-            group = edits.with_state(group, State.KEPT)
+            group = edits.with_state(group, LedgerState.KEPT)
         return group._replace(class_id=target)
 
     about = sa.select(*schema.classes.c[_REMEMBERED]).where(schema.classes.c.id == source)

@@ -19,7 +19,7 @@ AND wait_event = 'ClientRead' AND state_change < now() - %(idle)s::interval
 """
 
 
-class _Connection(psycopg.Connection[Any]):
+class _TimedConnection(psycopg.Connection[Any]):
     """TCP keepalives miss a server that has hung behind a live kernel or proxy."""
 
     silence: float
@@ -43,7 +43,7 @@ class _Connection(psycopg.Connection[Any]):
             return finished.value
 
 
-def connector(url: str, silence: float) -> Callable[[], _Connection]:
+def connector(url: str, silence: float) -> Callable[[], _TimedConnection]:
     """libpq reads the URL, so its options and several hosts mean what its documents say."""
     try:
         given: dict[str, Any] = conninfo_to_dict(url)
@@ -55,9 +55,9 @@ def connector(url: str, silence: float) -> Callable[[], _Connection]:
         "client_encoding": "utf8",
     } | given
 
-    def connect() -> _Connection:
+    def connect() -> _TimedConnection:
         # Behind pgbouncer, the next transaction may find no statement that this one prepared.
-        connection = _Connection.connect(prepare_threshold=None, **options)
+        connection = _TimedConnection.connect(prepare_threshold=None, **options)
         connection.silence = silence
         idle = f"{silence:.0f}s"
         connection.execute(_END_LOST_WRITERS, {"name": f"fcil writer {idle}", "idle": idle})

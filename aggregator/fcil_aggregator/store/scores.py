@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet
 from fcil_aggregator.store.database import decoding
-from fcil_aggregator.store.groups import JUDGED, NO_CLASS, State
+from fcil_aggregator.store.groups import JUDGED, NO_CLASS, LedgerState
 from fcil_aggregator.store.schema import ledger
 from fcil_learning.evaluation.quality import Scored
 
@@ -16,7 +16,7 @@ _NEWEST_GROUPS = 20_000
 _decode = msgspec.msgpack.Decoder(list[tuple[int, int]]).decode
 
 
-class Score(NamedTuple):
+class GroupScore(NamedTuple):
     """A group's score, the space in which it was scored, and whether heads read the group."""
 
     scored: Scored
@@ -24,7 +24,7 @@ class Score(NamedTuple):
     is_kept: bool
 
 
-def newest(db: sa.Connection) -> list[Score]:
+def newest(db: sa.Connection) -> list[GroupScore]:
     """Of the kept and the set-aside groups of closed tasks, newest first."""
     registry, class_of = classes.rows(db), classes.ids_by_name_id(db)
     columns = ledger.c["task", "head_task", "device", "class_id", "state", "space", "guesses"]
@@ -47,5 +47,5 @@ def newest(db: sa.Connection) -> list[Score]:
                 guesses[registry[class_of[name_id]].name] += count
         if guesses:
             scored = Scored(task, head_task, device, registry[class_id].name, guesses)
-            found.append(Score(scored, space, state == State.KEPT))
+            found.append(GroupScore(scored, space, state == LedgerState.KEPT))
     return found

@@ -31,7 +31,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Snapshot(Offer):
+class FleetSnapshot(Offer):
     row: fleet.FleetRow
     revoked: set[str] = field(repr=False)
 
@@ -57,7 +57,9 @@ def _notice(row: fleet.FleetRow) -> Notice:
     return Notice(row.head, row.decided, row.edition, row.held_back.value, untrained_from)
 
 
-def read_snapshot(db: sa.Connection, settings: Settings, last: Snapshot | None) -> Snapshot:
+def read_snapshot(
+    db: sa.Connection, settings: Settings, last: FleetSnapshot | None
+) -> FleetSnapshot:
     """Read the store, loading only what has changed since `last`."""
     row = fleet.read(db)
     if last and (last.row.extractor, last.row.upgrade) == (row.extractor, row.upgrade):
@@ -79,7 +81,7 @@ def read_snapshot(db: sa.Connection, settings: Settings, last: Snapshot | None) 
             plan = replace(plan, bits=32)
     if any(map(vector_name, plan.spaces)):
         plan = replace(plan, columns=row.column_names or ())
-    return Snapshot(
+    return FleetSnapshot(
         plan,
         _notice(row),
         dims,

@@ -35,8 +35,8 @@ def open_fleet(state: Path) -> Database:
         found = database.stored_format()
         if found is None:
             raise StateError(
-                f"{state} holds no fleet. Run `aggregator restore` with a backup, or start one with "
-                "`aggregator serve` in a new folder."
+                f"{state} holds no fleet. Run `aggregator restore` with a backup, or start one "
+                "with `aggregator serve` in a new folder."
             )
         if found < schema.FORMAT:
             with exclusive(state):

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups
 from fcil_aggregator.store.database import decoding
-from fcil_aggregator.store.groups import Group, Spaces
+from fcil_aggregator.store.groups import LedgerGroup, Spaces
 from fcil_aggregator.store.schema import ledger, sums
 from fcil_proto.arrays import Floats, Ints
 
@@ -19,18 +19,18 @@ _UNIT = 2.0**24
 _CATCH_UP_GROUPS = 512
 
 
-class Kind(NamedTuple):
+class GroupKind(NamedTuple):
     """Groups of one kind can be added up."""
 
     class_id: int
     spaces: Spaces
 
     @classmethod
-    def of(cls, group: Group) -> "Kind":
+    def of(cls, group: LedgerGroup) -> "GroupKind":
         return cls(group.class_id, group.spaces)
 
 
-class Total(NamedTuple):
+class KindTotal(NamedTuple):
     """The mean of all the groups of a kind, in each of their spaces, and their views."""
 
     spaces: Spaces
@@ -38,12 +38,12 @@ class Total(NamedTuple):
     views: int
 
 
-def add(db: sa.Connection, added: Iterable[Group], taken: Iterable[Group] = ()) -> None:
+def add(db: sa.Connection, added: Iterable[LedgerGroup], taken: Iterable[LedgerGroup] = ()) -> None:
     """Put groups into their sums, and take others out."""
-    by_kind: dict[Kind, list[tuple[Group, int]]] = defaultdict(list)
+    by_kind: dict[GroupKind, list[tuple[LedgerGroup, int]]] = defaultdict(list)
     for sign, some in (1, added), (-1, taken):
         for group in some:
-            by_kind[Kind.of(group)].append((group, sign * group.views))
+            by_kind[GroupKind.of(group)].append((group, sign * group.views))
     if not by_kind:
         return
     touched = sums.c.class_id.in_({kind.class_id for kind in by_kind})
@@ -66,14 +66,16 @@ def add(db: sa.Connection, added: Iterable[Group], taken: Iterable[Group] = ()) 
         db.execute(sa.insert(sums), rows)
 
 
-def _read(db: sa.Connection, condition: sa.ColumnElement[bool]) -> dict[Kind, tuple[int, Ints]]:
+def _read(
+    db: sa.Connection, condition: sa.ColumnElement[bool]
+) -> dict[GroupKind, tuple[int, Ints]]:
     """The views and the sum of each kind."""
     found = {}
     for row in db.execute(sa.select(sums).where(condition)):
         spaces = _decode_spaces(row.spaces)
         with decoding("sum"):
             total = np.frombuffer(row.total, "<i8").reshape(sum(dim for _, dim in spaces))
-        found[Kind(row.class_id, spaces)] = row.views, total
+        found[GroupKind(row.class_id, spaces)] = row.views, total
     return found
 
 
@@ -94,13 +96,13 @@ def catch_up(db: sa.Connection, before: int) -> bool:
     return len(closed) < _CATCH_UP_GROUPS
 
 
-def totals(db: sa.Connection, class_id: int) -> list[Total]:
+def totals(db: sa.Connection, class_id: int) -> list[KindTotal]:
     found = []
     for (_, spaces), (views, total) in sorted(_read(db, sums.c.class_id == class_id).items()):
         joined = (total / (_UNIT * views)).astype(np.float32)
         names, dims = zip(*spaces, strict=True)
         means = np.split(joined, np.cumsum(dims[:-1], dtype=int))
-        found.append(Total(spaces, dict(zip(names, means, strict=True)), views))
+        found.append(KindTotal(spaces, dict(zip(names, means, strict=True)), views))
     return found
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fcil_aggregator.store import access, audit, fleet, ledger, maps, sums
 from fcil_aggregator.store.database import Database
-from fcil_aggregator.store.fleet import Stage
+from fcil_aggregator.store.fleet import UpgradeStage
 from fcil_aggregator.upgrade import pairs
 from fcil_learning.heads import feature_map
 from fcil_learning.heads.feature_map import FeatureMap
@@ -33,14 +33,17 @@ def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
             "With differential privacy each image enters one sum, so none can be paired under a "
             "second extractor. Start a new fleet for this one."
         )
-    if row.stage in (Stage.MOVE, Stage.MOVE_THEN_REFINE) and row.upgrade != file.sha256:
+    if (
+        row.stage in (UpgradeStage.MOVE, UpgradeStage.MOVE_THEN_REFINE)
+        and row.upgrade != file.sha256
+    ):
         raise InputError("Another upgrade is under way. End it with `upgrade --rollback` first.")
     fleet.add_extractor(db, file, data)
     if _can_move(db, row, file.space):
         fleet.serve_extractor(db, file.sha256)
         return True
     note = "waiting for devices to learn new or known images with both extractors"
-    stage = Stage.MOVE_THEN_REFINE if refine else Stage.MOVE
+    stage = UpgradeStage.MOVE_THEN_REFINE if refine else UpgradeStage.MOVE
     fleet.update(db, upgrade=file.sha256, upgrade_note=note, stage=stage)
     if pairs.read(db, fleet.extractors(db)[row.extractor or ""].space, file.space):
         fleet.mark_edited(db)  # They are from an earlier try, or were replayed after a restore.
@@ -63,7 +66,7 @@ def _can_move(db: sa.Connection, row: fleet.FleetRow, space: str) -> bool:
 def roll_back(db: sa.Connection) -> str:
     """Give up an upgrade that has not moved the fleet yet, or else undo the last one."""
     row = fleet.read(db)
-    if row.upgrade and row.stage is not Stage.REFINE:
+    if row.upgrade and row.stage is not UpgradeStage.REFINE:
         fleet.end_pairing(db)
         return "The upgrade is called off."
     if row.previous is None:
@@ -82,7 +85,7 @@ def advance(database: Database) -> None:
     """Move once the map is sound, or no class depends on it. While one does, fit better maps."""
     with database.snapshot() as db:
         row, files = fleet.read(db), fleet.extractors(db)
-        has_moved = row.stage is Stage.REFINE
+        has_moved = row.stage is UpgradeStage.REFINE
         if not row.extractor or not row.upgrade or (row.is_pinned and not has_moved):
             return
         old, new = files[row.extractor], files[row.upgrade]
@@ -94,7 +97,9 @@ def advance(database: Database) -> None:
     if paired is None:
         return
     uncertainty = feature_map.uncertainty(*paired.source.shape)
-    is_finished = row.stage is Stage.MOVE or not needs_map or uncertainty <= _SETTLED_UNCERTAINTY
+    is_finished = (
+        row.stage is UpgradeStage.MOVE or not needs_map or uncertainty <= _SETTLED_UNCERTAINTY
+    )
     if has_moved and not is_finished and uncertainty > _WORTH_REFITTING * last:
         return
     fit = pairs.fit(paired, must_be_sound=needs_map)
@@ -112,13 +117,13 @@ def advance(database: Database) -> None:
             audit.record(db, audit.Actor.AGGREGATOR, "moved to the new extractor", detail)
         if not is_finished:
             note = f"moved; refining the calibration, {progress} so far"
-            fleet.update(db, upgrade=old.sha256, upgrade_note=note, stage=Stage.REFINE)
+            fleet.update(db, upgrade=old.sha256, upgrade_note=note, stage=UpgradeStage.REFINE)
 
 
 def awaited_space(db: sa.Connection) -> str | None:
     """The space that the fleet is moving to, if it has not moved yet."""
     row = fleet.read(db)
-    is_waiting = row.upgrade and row.stage is not Stage.REFINE
+    is_waiting = row.upgrade and row.stage is not UpgradeStage.REFINE
     return fleet.extractors(db)[row.upgrade or ""].space if is_waiting else None
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from fcil_aggregator.store import classes, fleet, groups
-from fcil_aggregator.store.groups import NO_CLASS, State
+from fcil_aggregator.store.groups import NO_CLASS, LedgerState
 from fcil_aggregator.store.schema import ledger, means
 from fcil_learning.heads import feature_map
 from fcil_learning.heads.feature_map import FeatureMap
@@ -45,11 +45,11 @@ def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
     usable = sa.select(ledger).where(
         ledger.c.seq == means.c.seq,
         sa.text("NOT means.is_first"),  # As the partial index has it.
-        ledger.c.state == State.KEPT,
+        ledger.c.state == LedgerState.KEPT,
         ledger.c.class_id != NO_CLASS,
         ledger.c.seq <= fleet.read(db).summed,
     )
-    by_seq: dict[int, groups.Group] = {}
+    by_seq: dict[int, groups.LedgerGroup] = {}
     for first, second in (source, target), (target, source):
         has_first = sa.exists().where(other.c.seq == ledger.c.seq, other.c.space == first)
         query = usable.where(means.c.space == second, has_first)

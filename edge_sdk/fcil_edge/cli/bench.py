@@ -19,7 +19,7 @@ from fcil_edge.inference.providers import Provider
 from fcil_learning.methods import method_named
 from fcil_learning.methods.base import Examples
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.rounds.sgd import Steps
+from fcil_learning.rounds.sgd import SgdRecipe
 from fcil_proto.arrays import Array
 from fcil_proto.commands.display import print_table
 from fcil_proto.errors import InputError
@@ -64,7 +64,7 @@ def measure(
     latencies = [
         _seconds(lambda: classifier.predict(extractor.embed(frames[0]))) for _ in range(30)
     ]
-    recipe = msgspec.to_builtins(Steps(epochs=10, batch=64, rate=0.1, decay=1e-5))
+    recipe = msgspec.to_builtins(SgdRecipe(epochs=10, batch=64, rate=0.1, decay=1e-5))
     warm_method, paper_method = method_named("fclpf-warm"), method_named("fclpf")
     warm = _seconds(lambda: warm_method.answer({"gradient": True}, head, examples, FLOOR))
     paper = _seconds(lambda: paper_method.answer(recipe, head, examples, FLOOR))

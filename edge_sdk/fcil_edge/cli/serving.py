@@ -5,13 +5,13 @@ from pathlib import Path
 
 from fcil_edge.cli import privacy_options
 from fcil_edge.inference.providers import PROVIDERS
-from fcil_proto.commands.running import positive
+from fcil_proto.commands.running import CommandParser, positive
 
 _SUMMARY = "serve this device over HTTP, with a page that teaches it from a camera"
 _DEVICE_OPTIONS = "extractor", "address", "name", "threads", "provider", "floor", "rounds", "pace"
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_command(commands: "argparse._SubParsersAction[CommandParser]") -> None:
     parser = commands.add_parser("serve", help=_SUMMARY, description=_SUMMARY)
     parser.set_defaults(run=_serve)
     add = parser.add_argument
@@ -51,10 +51,10 @@ def _serve(arguments: argparse.Namespace) -> None:
 
     from fcil_edge.device import Device
     from fcil_edge.service.process import serve
-    from fcil_edge.service.server import Settings
+    from fcil_edge.service.server import ServiceSettings
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    settings = Settings(
+    settings = ServiceSettings(
         listen=arguments.listen,
         hosts=arguments.allow_host,
         tls_cert=arguments.tls_cert,

@@ -15,9 +15,9 @@ from fcil_edge.device import Device
 from fcil_edge.service import limits, openapi
 from fcil_edge.service.access import Access
 from fcil_edge.service.bodies import BodyMemory
-from fcil_edge.service.connections import Listener
+from fcil_edge.service.connections import IdleClosingSocket
 from fcil_edge.service.failures import failure_of
-from fcil_edge.service.operations import OPERATIONS, Call, Operation
+from fcil_edge.service.operations import OPERATIONS, Operation, ServiceCall
 from fcil_edge.service.reading import RequestReader
 from fcil_edge.service.replies import failure_reply, file_reply, json_reply
 from fcil_edge.service.schemas import Failure
@@ -28,7 +28,7 @@ _HEALTH_PATH = "/healthz"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
-def make_app(device: Device, access: Access, listener: Listener) -> web.Application:
+def make_app(device: Device, access: Access, listener: IdleClosingSocket) -> web.Application:
     public = _page_files() | {
         "/openapi.json": ("application/json", msgspec.json.encode(openapi.describe())),
         _HEALTH_PATH: ("text/plain", b"ok\n"),
@@ -68,7 +68,7 @@ def _operation_handler(operation: Operation, device: AsyncDevice, access: Access
         with contextlib.closing(RequestReader(request, operation.body, memory)) as reader:
             await reader.read()  # Before its turn, so that a slow sender holds up nobody.
             async with turns:
-                call = Call(
+                call = ServiceCall(
                     device, request, access, reader.options(operation.options), reader.images
                 )
                 return json_reply(await operation.run(call))
@@ -76,7 +76,7 @@ def _operation_handler(operation: Operation, device: AsyncDevice, access: Access
     return handle
 
 
-def _guard(access: Access, listener: Listener, public_paths: frozenset[str]) -> Middleware:
+def _guard(access: Access, listener: IdleClosingSocket, public_paths: frozenset[str]) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         # A container's probe may use any name for it, and learns nothing.

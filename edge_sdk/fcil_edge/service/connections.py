@@ -19,7 +19,7 @@ _log = logging.getLogger("fcil_edge")
 _WARNING_SECONDS = 3600
 
 
-class Listener(socket.socket):
+class IdleClosingSocket(socket.socket):
     """When too many connections are idle, the one that has been so for longest gives way."""
 
     def __init__(self, plain: socket.socket) -> None:

@@ -16,13 +16,13 @@ from fcil_edge.sync.threads import in_thread
 from fcil_edge.teaching.results import Calibrated, Changed, Learned, SharingSet, Synced
 from fcil_proto.errors import InputError
 
-_O = TypeVar("_O", bound=schemas.Options)
+_O = TypeVar("_O", bound=schemas.CallOptions)
 _EXTRACTOR_SECONDS = 30
 """How long a request waits for the extractor's download, which goes on afterwards."""
 
 
 @dataclass(frozen=True)
-class Call(Generic[_O]):
+class ServiceCall(Generic[_O]):
     """One request, read and checked. `images` are open files in memory."""
 
     async_device: AsyncDevice
@@ -36,7 +36,7 @@ class Call(Generic[_O]):
         return self.async_device.device
 
 
-async def learn(call: Call[schemas.LearnImages]) -> Learned:
+async def learn(call: ServiceCall[schemas.LearnImages]) -> Learned:
     """Learn images or video files. They are recognised at once, and shared in the background."""
     options = call.options
     return await call.async_device.learn(
@@ -44,7 +44,7 @@ async def learn(call: Call[schemas.LearnImages]) -> Learned:
     )
 
 
-async def learn_features(call: Call[schemas.LearnFeatures]) -> Learned:
+async def learn_features(call: ServiceCall[schemas.LearnFeatures]) -> Learned:
     """Learn feature vectors. Equal rows count once."""
     options = call.options
     return await call.async_device.learn_features(
@@ -70,7 +70,7 @@ def _edges(region: str | list[float] | None) -> list[float] | None:
         raise InputError("region must be four numbers, such as 0.5,0,1,1.") from None
 
 
-async def correct(call: Call[schemas.CorrectImages]) -> Changed:
+async def correct(call: ServiceCall[schemas.CorrectImages]) -> Changed:
     """Give learned images another label. Send the same bytes that were learned."""
     return await call.async_device.correct(
         call.images,
@@ -80,64 +80,64 @@ async def correct(call: Call[schemas.CorrectImages]) -> Changed:
     )
 
 
-async def correct_features(call: Call[schemas.CorrectFeatures]) -> Changed:
+async def correct_features(call: ServiceCall[schemas.CorrectFeatures]) -> Changed:
     """Give learned vectors another label."""
     features, label = call.options.features, call.options.label
     return await call.async_device.correct_features(features, label, timeout=_EXTRACTOR_SECONDS)
 
 
-async def unlearn(call: Call[schemas.UnlearnImages]) -> Changed:
+async def unlearn(call: ServiceCall[schemas.UnlearnImages]) -> Changed:
     """Take images back, here and from the fleet. Send the same bytes that were learned."""
     return await call.async_device.unlearn(
         call.images, region=_edges(call.options.region), timeout=_EXTRACTOR_SECONDS
     )
 
 
-async def unlearn_features(call: Call[schemas.UnlearnFeatures]) -> Changed:
+async def unlearn_features(call: ServiceCall[schemas.UnlearnFeatures]) -> Changed:
     """Take vectors back, here and from the fleet."""
     return await call.async_device.unlearn_features(
         call.options.features, timeout=_EXTRACTOR_SECONDS
     )
 
 
-async def unlearn_class(call: Call[schemas.UnlearnClass]) -> Changed:
+async def unlearn_class(call: ServiceCall[schemas.UnlearnClass]) -> Changed:
     """Take back all that this device taught of a class."""
     options = call.options
     return await call.async_device.unlearn_class(options.label, keep_sharing=options.keep_sharing)
 
 
-async def add_class(call: Call[schemas.AddClass]) -> schemas.Done:
+async def add_class(call: ServiceCall[schemas.AddClass]) -> schemas.Done:
     """Have `progress` list a class even while it has no image. A known one keeps its sharing."""
     await call.async_device.add_class(call.options.label)
     return schemas.Done()
 
 
-async def set_sharing(call: Call[schemas.SetSharing]) -> SharingSet:
+async def set_sharing(call: ServiceCall[schemas.SetSharing]) -> SharingSet:
     """Choose what may leave the device of a class: nothing, means of views, or each view."""
     return await call.async_device.set_sharing(call.options.label, call.options.sharing)
 
 
-async def rename_class(call: Call[schemas.RenameClass]) -> Changed:
+async def rename_class(call: ServiceCall[schemas.RenameClass]) -> Changed:
     """Give all of this device's images of a class another label, whether shared or not."""
     return await call.async_device.rename_class(call.options.label, call.options.new_label)
 
 
-async def additions(call: Call[schemas.Options]) -> schemas.Additions:
+async def additions(call: ServiceCall[schemas.CallOptions]) -> schemas.Additions:
     """What each of the latest calls of `learn` brought, and what would leave the fleet with it."""
     return schemas.Additions(await call.async_device.additions())
 
 
-async def undo(call: Call[schemas.Undo]) -> Changed:
+async def undo(call: ServiceCall[schemas.Undo]) -> Changed:
     """Take an addition back, here and from the fleet. It needs none of the images."""
     return await call.async_device.undo(call.options.addition)
 
 
-async def relabel(call: Call[schemas.Relabel]) -> Changed:
+async def relabel(call: ServiceCall[schemas.Relabel]) -> Changed:
     """Give all of an addition's images another label. It needs none of the images."""
     return await call.async_device.relabel(call.options.addition, call.options.label)
 
 
-async def predict(call: Call[schemas.PredictImage]) -> schemas.Predicted:
+async def predict(call: ServiceCall[schemas.PredictImage]) -> schemas.Predicted:
     """Name one image. This never waits for the fleet."""
     (image,), options = call.images, call.options
     # A pooled thread, since AsyncDevice starts one for each call: see benchmarks/service.py.
@@ -151,7 +151,7 @@ async def predict(call: Call[schemas.PredictImage]) -> schemas.Predicted:
     return schemas.Predicted.of(best)
 
 
-async def predict_features(call: Call[schemas.PredictFeatures]) -> schemas.Predictions:
+async def predict_features(call: ServiceCall[schemas.PredictFeatures]) -> schemas.Predictions:
     """Name feature vectors."""
     features, top, classes = call.options.features, call.options.top, call.options.classes
     predictions = await asyncio.to_thread(
@@ -160,35 +160,35 @@ async def predict_features(call: Call[schemas.PredictFeatures]) -> schemas.Predi
     return schemas.Predictions([schemas.Predicted.of(best) for best in predictions])
 
 
-async def calibrate(call: Call[schemas.CalibrateImages]) -> Calibrated:
+async def calibrate(call: ServiceCall[schemas.CalibrateImages]) -> Calibrated:
     """Set this site's limit for `unknown`, from images of known classes. Nothing is learned."""
     return await call.async_device.calibrate(
         call.images, call.options.rate, region=_edges(call.options.region)
     )
 
 
-async def calibrate_features(call: Call[schemas.CalibrateFeatures]) -> Calibrated:
+async def calibrate_features(call: ServiceCall[schemas.CalibrateFeatures]) -> Calibrated:
     """Set this site's limit for `unknown`, from vectors of known classes."""
     return await call.async_device.calibrate_features(call.options.features, call.options.rate)
 
 
-async def progress(call: Call[schemas.ListProgress]) -> schemas.ClassProgress:
+async def progress(call: ServiceCall[schemas.ListProgress]) -> schemas.ClassProgress:
     """For each class taught here: its sharing, its views, and how many more it needs."""
     own_labels = call.options.own_labels
     return schemas.ClassProgress(await call.async_device.progress(own_labels=own_labels))
 
 
-async def sync(call: Call[schemas.Sync]) -> Synced:
+async def sync(call: ServiceCall[schemas.Sync]) -> Synced:
     """Share what can be shared, and wait for the fleet's head."""
     return await call.async_device.sync(call.options.timeout)
 
 
-async def status(call: Call[schemas.Options]) -> schemas.Status:
+async def status(call: ServiceCall[schemas.CallOptions]) -> schemas.ServiceStatus:
     """The device's link, the classes that it can name, and where its images are."""
     device = call.device
 
-    def read() -> schemas.Status:
-        return schemas.Status(
+    def read() -> schemas.ServiceStatus:
+        return schemas.ServiceStatus(
             name=device.name,
             has_fleet=device.has_fleet,
             has_extractor=device.has_extractor,
@@ -198,18 +198,18 @@ async def status(call: Call[schemas.Options]) -> schemas.Status:
             floor=device.floor,
             classes=device.classes,
             counts=device.counts,
-            limits=schemas.Limits(),
+            limits=schemas.RequestLimits(),
         )
 
     return await in_thread(read, "fcil-call")
 
 
-async def page_link(call: Call[schemas.Options]) -> schemas.PageLink:
+async def page_link(call: ServiceCall[schemas.CallOptions]) -> schemas.PageLink:
     """Make a link to the camera page that works once, so that no browser keeps the token."""
     return schemas.PageLink(call.access.page_link(str(call.request.url.origin())))
 
 
-async def sign_in(call: Call[schemas.Options]) -> schemas.SignedIn:
+async def sign_in(call: ServiceCall[schemas.CallOptions]) -> schemas.SignedIn:
     """Get the token. If the caller sent the code of a page link, that code works no more."""
     call.access.spend_code(call.request.headers)
     return schemas.SignedIn(call.access.token)
@@ -221,14 +221,14 @@ class Operation:
     def __init__(
         self,
         method: Literal["GET", "POST"],
-        run: Callable[[Call[Any]], Awaitable[object]],
+        run: Callable[[ServiceCall[Any]], Awaitable[object]],
         body: Body,
     ) -> None:
         self.method, self.run, self.body = method, run, body
         self.name, self.summary = run.__name__, run.__doc__ or ""
         self.path = "/v1/" + self.name.replace("_", "-")
         hints = get_type_hints(run)
-        self.options: type[schemas.Options] = get_args(hints["call"])[0]
+        self.options: type[schemas.CallOptions] = get_args(hints["call"])[0]
         self.reply: type = hints["return"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fcil_edge.device import Device
 from fcil_edge.inference.heap import keep_no_large_blocks
 from fcil_edge.service.credentials import TOKEN_FILE
-from fcil_edge.service.server import Service, Settings, serving, stop_signal
+from fcil_edge.service.server import Service, ServiceSettings, serving, stop_signal
 from fcil_proto.files import raise_descriptor_limit
 
 _NO_FLEET = (
@@ -17,7 +17,7 @@ _NO_FLEET = (
 )
 
 
-def serve(device: Device, state: Path, settings: Settings) -> None:
+def serve(device: Device, state: Path, settings: ServiceSettings) -> None:
     """Until Ctrl-C or SIGTERM."""
 
     async def until_stopped() -> None:

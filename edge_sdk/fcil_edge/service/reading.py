@@ -21,7 +21,7 @@ from aiohttp.http import HttpProcessingError
 from fcil_edge.service import limits
 from fcil_edge.service.bodies import BodyMemory
 from fcil_edge.service.failures import RequestError
-from fcil_edge.service.schemas import Options
+from fcil_edge.service.schemas import CallOptions
 from fcil_proto.commands.display import printable
 from fcil_proto.errors import InputError
 
@@ -34,7 +34,7 @@ _SEND_BYTES = (
 )
 _BASE64_IMAGE = re.compile(rb"base64(?:,|%2C)|(?:[/_]|%2F)9j(?:[/_]|%2F)|iVBORw0K|R0lGOD|UklGR")
 """A data URL, or the start of a JPEG, PNG, GIF or WebP file in base64."""
-_O = TypeVar("_O", bound=Options)
+_O = TypeVar("_O", bound=CallOptions)
 
 
 class Body(enum.Enum):

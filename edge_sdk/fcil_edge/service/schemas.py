@@ -36,12 +36,12 @@ RegionEdges: TypeAlias = Annotated[
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=limits.SYNC_SECONDS, description="In seconds.")]
 
 
-class Options(Struct, forbid_unknown_fields=True):
+class CallOptions(Struct, forbid_unknown_fields=True):
     # An unknown option is refused, or a misspelt `private` would share the images.
     pass
 
 
-class Learn(Options):
+class Learn(CallOptions):
     label: Labels
     subject: Subject = None
     private: Private = False
@@ -59,7 +59,7 @@ class LearnFeatures(Learn, kw_only=True):
     features: Rows
 
 
-class Correct(Options):
+class Correct(CallOptions):
     label: Labels
 
 
@@ -71,36 +71,36 @@ class CorrectFeatures(Correct):
     features: Rows
 
 
-class UnlearnImages(Options):
+class UnlearnImages(CallOptions):
     region: RegionEdges = None
 
 
-class UnlearnFeatures(Options):
+class UnlearnFeatures(CallOptions):
     features: Rows
 
 
-class AddClass(Options):
+class AddClass(CallOptions):
     label: Label
 
 
-class UnlearnClass(Options):
+class UnlearnClass(CallOptions):
     label: Label
     keep_sharing: Annotated[
         bool, Meta(description="False also forgets that the class is private or open.")
     ] = True
 
 
-class SetSharing(Options):
+class SetSharing(CallOptions):
     label: Label
     sharing: Sharing
 
 
-class RenameClass(Options):
+class RenameClass(CallOptions):
     label: Label
     new_label: Annotated[str, Meta(description="Its new name, which may be another class's.")]
 
 
-class Undo(Options):
+class Undo(CallOptions):
     addition: AdditionNumber
 
 
@@ -108,13 +108,13 @@ class Relabel(Undo):
     label: Label
 
 
-class ListProgress(Options):
+class ListProgress(CallOptions):
     own_labels: Annotated[
         bool, Meta(description="List classes by the app's labels, and not by the fleet's names.")
     ] = False
 
 
-class Predict(Options):
+class Predict(CallOptions):
     top: Top = 5
     classes: Classes = None
 
@@ -127,7 +127,7 @@ class PredictFeatures(Predict, kw_only=True):
     features: Rows
 
 
-class Calibrate(Options):
+class Calibrate(CallOptions):
     rate: Annotated[
         float, Meta(description="The share of images like these that may be unknown.")
     ] = 0.05
@@ -141,7 +141,7 @@ class CalibrateFeatures(Calibrate, kw_only=True):
     features: Rows
 
 
-class Sync(Options):
+class Sync(CallOptions):
     timeout: Seconds = 60
 
 
@@ -203,7 +203,7 @@ class SignedIn(Struct):
     token: str
 
 
-class Limits(Struct):
+class RequestLimits(Struct):
     """Of one request."""
 
     upload_bytes: int = limits.UPLOAD_BYTES
@@ -211,7 +211,7 @@ class Limits(Struct):
     images: int = limits.IMAGES
 
 
-class Status(Struct):
+class ServiceStatus(Struct):
     """`classes` are those that it can predict, wherever they were taught.
 
     `floor` is the fewest views in a group that it shares. `counts` is what a sync would return
@@ -228,7 +228,7 @@ class Status(Struct):
     floor: int
     classes: list[str]
     counts: Synced
-    limits: Limits
+    limits: RequestLimits
 
 
 class Failure(Struct, omit_defaults=True):

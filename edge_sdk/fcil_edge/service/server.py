@@ -17,7 +17,7 @@ from fcil_edge.device import Device
 from fcil_edge.service import limits, tls
 from fcil_edge.service.access import Access, host_name
 from fcil_edge.service.app import make_app
-from fcil_edge.service.connections import HttpConnection, Listener
+from fcil_edge.service.connections import HttpConnection, IdleClosingSocket
 from fcil_edge.service.credentials import load_token
 from fcil_proto.errors import InputError
 from fcil_proto.joincode import address_of, host_and_port, is_loopback
@@ -33,7 +33,7 @@ _STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServiceSettings:
     """`hosts` are more names that it answers to."""
 
     listen: str = "127.0.0.1:0"
@@ -56,14 +56,14 @@ class Service:
 
 
 @contextlib.asynccontextmanager
-async def serving(device: Device, state: Path, settings: Settings) -> AsyncIterator[Service]:
+async def serving(device: Device, state: Path, settings: ServiceSettings) -> AsyncIterator[Service]:
     """Serve `device`, whose folder is `state`. It is left open afterwards.
 
     Raises:
         InputError: The address, a host or the certificate cannot be used.
         StateError: The token's file is damaged.
     """
-    with Listener(bind(settings.listen, "--listen")) as listener:
+    with IdleClosingSocket(bind(settings.listen, "--listen")) as listener:
         bound_to, port = listener.getsockname()[:2]
         host = host_name(_LOOPBACK_OF_WILDCARD.get(bound_to, host_and_port(settings.listen)[0]))
         hosts = _LOOPBACK_HOSTS | {host, *map(host_name, settings.hosts)}
@@ -83,7 +83,7 @@ async def serving(device: Device, state: Path, settings: Settings) -> AsyncItera
 
 
 async def _listen(
-    runner: web.AppRunner, listener: Listener, context: ssl.SSLContext | None
+    runner: web.AppRunner, listener: IdleClosingSocket, context: ssl.SSLContext | None
 ) -> asyncio.Server:
     loop = asyncio.get_running_loop()
     assert runner.server is not None
@@ -103,7 +103,7 @@ async def _listen(
     return server
 
 
-def _given_context(settings: Settings) -> ssl.SSLContext | None:
+def _given_context(settings: ServiceSettings) -> ssl.SSLContext | None:
     if settings.tls_cert and settings.tls_key:
         return tls.server_context(settings.tls_cert, settings.tls_key)
     if settings.tls_cert or settings.tls_key:

@@ -36,7 +36,7 @@ def throwaway_state() -> Iterator[None]:
         _IS_THROWAWAY.reset(token)
 
 
-class Database:
+class DeviceDatabase:
     """One process owns a folder, and any of its threads may call. Others may open it `read_only`.
 
     Raises StateError if the folder is in use, cannot be written, is damaged or is too new.

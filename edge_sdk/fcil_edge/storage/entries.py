@@ -10,7 +10,7 @@ import msgspec
 
 from fcil_edge.storage.damage import decoding
 from fcil_edge.storage.queries import column, rows_among, scalar
-from fcil_edge.storage.records import Amendment, Contribution, Stage
+from fcil_edge.storage.records import Amendment, Contribution, EntryStage
 from fcil_proto.messages import SHORT_ID_BYTES
 
 _decoder: msgspec.msgpack.Decoder[Contribution | Amendment] = msgspec.msgpack.Decoder(
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def add(
-    db: sqlite3.Connection, entry_id: bytes, stage: Stage, record: Contribution | Amendment
+    db: sqlite3.Connection, entry_id: bytes, stage: EntryStage, record: Contribution | Amendment
 ) -> Entry:
     row = entry_id, stage, msgspec.msgpack.encode(record)
     number = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, NULL, ?)", row).lastrowid
@@ -36,7 +36,7 @@ def add(
 def unacknowledged(db: sqlite3.Connection) -> list[int]:
     """Their numbers, oldest first."""
     query = "SELECT number FROM entries WHERE stage < ? ORDER BY number"
-    return column(db, query, Stage.ACKNOWLEDGED)
+    return column(db, query, EntryStage.ACKNOWLEDGED)
 
 
 def numbered(db: sqlite3.Connection, number: int) -> Entry:
@@ -48,10 +48,14 @@ def numbered(db: sqlite3.Connection, number: int) -> Entry:
 
 def acknowledged(db: sqlite3.Connection) -> dict[bytes, int]:
     """Their numbers, by id."""
-    return dict(db.execute("SELECT id, number FROM entries WHERE stage = ?", (Stage.ACKNOWLEDGED,)))
+    return dict(
+        db.execute("SELECT id, number FROM entries WHERE stage = ?", (EntryStage.ACKNOWLEDGED,))
+    )
 
 
-def set_stage(db: sqlite3.Connection, number: int, stage: Stage, task: int | None = None) -> None:
+def set_stage(
+    db: sqlite3.Connection, number: int, stage: EntryStage, task: int | None = None
+) -> None:
     db.execute("UPDATE entries SET stage = ?, task = ? WHERE number = ?", (stage, task, number))
 
 
@@ -66,7 +70,7 @@ def delete_all(db: sqlite3.Connection) -> None:
 def last_task(db: sqlite3.Connection) -> int | None:
     """The latest task that holds an entry from this device."""
     query = "SELECT max(task) FROM entries WHERE stage = ?"
-    task = scalar(db, query, Stage.ACKNOWLEDGED)
+    task = scalar(db, query, EntryStage.ACKNOWLEDGED)
     return None if task is None else int(task)
 
 

@@ -64,9 +64,9 @@ CREATE TABLE pairings (
 """
 
 
-class _Contribute(msgspec.Struct):
+class _Format1Contribution(msgspec.Struct):
     space: str
-    classes: tuple[format_1.Groups, ...]
+    classes: tuple[format_1.Format1Groups, ...]
     paired_space: str | None = None
 
 
@@ -118,7 +118,7 @@ def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
     query = "SELECT seq, id, task, message FROM old_contributions ORDER BY seq"
     for number, entry_id, task, data in db.execute(query):
         with decoding("entry"):
-            message = msgspec.msgpack.decode(data, type=_Contribute)
+            message = msgspec.msgpack.decode(data, type=_Format1Contribution)
         classes = []
         for groups in message.classes:
             numbers = _move_groups(db, message, groups, task)
@@ -134,7 +134,10 @@ def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
 
 
 def _move_groups(
-    db: sqlite3.Connection, message: _Contribute, groups: format_1.Groups, task: int | None
+    db: sqlite3.Connection,
+    message: _Format1Contribution,
+    groups: format_1.Format1Groups,
+    task: int | None,
 ) -> tuple[int, ...]:
     key, delivery = name_key(groups.name), _UNSENT_GROUP if task is None else _STORED_GROUP
     db.execute("INSERT OR IGNORE INTO classes VALUES (?, ?)", (key, groups.name))

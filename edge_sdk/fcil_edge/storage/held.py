@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fcil_edge.storage import parts
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import column, scalar
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.vectors import Owner
@@ -75,7 +75,7 @@ def first_views(
 
 def parts_of(
     db: sqlite3.Connection, choice: Choice, sources: Sequence[range], places: Sequence[Place]
-) -> list[list[Part]]:
+) -> list[list[ViewPart]]:
     """For each of the views that `first_views` gave, its parts from those additions."""
     first, others = sources[0], {source.start for source in sources[1:]}
     condition = f"scene = ? AND {_HELD}{' AND view = ?' * choice.is_open}{choice.has_spaces}"
@@ -85,7 +85,7 @@ def parts_of(
     return [[p for p in own if p.addition in first or p.addition in others] for own in found]
 
 
-def bar_repeats(db: sqlite3.Connection, grouped: Sequence[Part], *, is_open: bool) -> None:
+def bar_repeats(db: sqlite3.Connection, grouped: Sequence[ViewPart], *, is_open: bool) -> None:
     """Keep here what is still held of these parts' scenes or, in an open class, their views."""
     query = f"UPDATE parts SET use = {Use.LOCAL:d} WHERE scene = ? AND {_HELD}"
     if is_open:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fcil_edge.storage import vectors
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import insert_rows, rows_among, scalar
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.vectors import Owner
@@ -23,7 +23,7 @@ class KnownImage(NamedTuple):
     subject: str | None
     is_spent: bool
     """It was shared in a group that is not known here: in format 1, or by a copy of the folder."""
-    part: Part
+    part: ViewPart
 
     @property
     def key(self) -> str | None:
@@ -47,7 +47,7 @@ def find(db: sqlite3.Connection, hashes: Iterable[bytes]) -> dict[bytes, KnownIm
         "CROSS JOIN parts ON parts.id = part WHERE hash IN ({})"
     )
     rows = rows_among(db, query, hashes)
-    return {row[1]: KnownImage._make((*row[:5], Part._make(row[5:]))) for row in rows}
+    return {row[1]: KnownImage._make((*row[:5], ViewPart._make(row[5:]))) for row in rows}
 
 
 def add(
@@ -100,7 +100,7 @@ def move(db: sqlite3.Connection, old_part: int, part: int) -> None:
     db.execute("UPDATE images SET part = ? WHERE part = ?", (part, old_part))
 
 
-def forget(db: sqlite3.Connection, some: Sequence[Part]) -> Counter[int]:
+def forget(db: sqlite3.Connection, some: Sequence[ViewPart]) -> Counter[int]:
     """Keep only the hashes that have been in a group. Returns how many each part still has."""
     ids = [part.id for part in some]
     vectors.delete(db, Owner.IMAGE, [image for _, image, _, _ in in_parts(db, ids)])

@@ -23,7 +23,7 @@ _HAS_SPACE = (
 )
 
 
-class Part(NamedTuple):
+class ViewPart(NamedTuple):
     id: int
     key: str | None
     """None once it is unlearned."""
@@ -44,7 +44,7 @@ class Part(NamedTuple):
         """What it counts for in its group."""
         return self.frames * (self.weight or 0)
 
-    def unlearned(self) -> "Part":
+    def unlearned(self) -> "ViewPart":
         """It keeps only its place in its group."""
         return self._replace(key=None, use=Use.GONE, addition=NO_ADDITION, scene=None, view=None)
 
@@ -54,11 +54,11 @@ def last_id(db: sqlite3.Connection) -> int:
     return int(scalar(db, "SELECT seq FROM sqlite_sequence WHERE name = 'parts'") or 0)
 
 
-def add(db: sqlite3.Connection, new: Iterable[Part]) -> None:
+def add(db: sqlite3.Connection, new: Iterable[ViewPart]) -> None:
     insert_rows(db, "INSERT INTO parts VALUES {}", new)
 
 
-def update(db: sqlite3.Connection, changed: Iterable[Part]) -> None:
+def update(db: sqlite3.Connection, changed: Iterable[ViewPart]) -> None:
     db.executemany(
         "UPDATE parts SET class = ?, use = ?, addition = ?, scene = ?, view = ?, frames = ?, "
         "traced = ?, group_number = ?, weight = ?, pool = ? WHERE id = ?",
@@ -66,7 +66,7 @@ def update(db: sqlite3.Connection, changed: Iterable[Part]) -> None:
     )
 
 
-def put_in_groups(db: sqlite3.Connection, grouped: Iterable[Part]) -> None:
+def put_in_groups(db: sqlite3.Connection, grouped: Iterable[ViewPart]) -> None:
     db.executemany(
         "UPDATE parts SET use = ?, group_number = ?, weight = ?, pool = ? WHERE id = ?",
         ((part.use, part.group, part.weight, part.pool, part.id) for part in grouped),
@@ -79,32 +79,32 @@ def delete(db: sqlite3.Connection, ids: Sequence[int]) -> None:
     vectors.delete(db, Owner.PART, ids)
 
 
-def where(db: sqlite3.Connection, condition: str, *arguments: object) -> list[Part]:
+def where(db: sqlite3.Connection, condition: str, *arguments: object) -> list[ViewPart]:
     query = f"SELECT * FROM parts WHERE {condition}"
-    return sorted(map(Part._make, db.execute(query, arguments)))
+    return sorted(map(ViewPart._make, db.execute(query, arguments)))
 
 
-def numbered(db: sqlite3.Connection, number: int) -> Part:
+def numbered(db: sqlite3.Connection, number: int) -> ViewPart:
     return where(db, "id = ?", number)[0]
 
 
-def of_group(db: sqlite3.Connection, number: int) -> list[Part]:
+def of_group(db: sqlite3.Connection, number: int) -> list[ViewPart]:
     return where(db, "group_number = ?", number)
 
 
-def of_pool(db: sqlite3.Connection, member: Part) -> list[Part]:
+def of_pool(db: sqlite3.Connection, member: ViewPart) -> list[ViewPart]:
     return where(db, "group_number = ? AND pool = ?", member.group, member.pool)
 
 
-def of_class(db: sqlite3.Connection, key: str) -> list[Part]:
+def of_class(db: sqlite3.Connection, key: str) -> list[ViewPart]:
     return where(db, "class = ?", key)
 
 
-def of_view(db: sqlite3.Connection, scene: int, view: int) -> list[Part]:
+def of_view(db: sqlite3.Connection, scene: int, view: int) -> list[ViewPart]:
     return where(db, f"scene = ? AND {ANY_USE} AND view = ?", scene, view)
 
 
-def of_addition(db: sqlite3.Connection, number: int) -> list[Part]:
+def of_addition(db: sqlite3.Connection, number: int) -> list[ViewPart]:
     keys = counts.by_class(db, Counted.ADDITION, number)
     condition = f"class = ? AND {ANY_USE} AND addition = ?"
     return [part for key in keys for part in where(db, condition, key, number)]

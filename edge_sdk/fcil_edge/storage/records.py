@@ -52,7 +52,7 @@ class GroupState(enum.IntEnum):
     """The fleet has no mean of it, so it is to be offered."""
 
 
-class Stage(enum.IntEnum):
+class EntryStage(enum.IntEnum):
     """How far a ledger entry has got."""
 
     UNCLAIMED = 1
@@ -60,16 +60,16 @@ class Stage(enum.IntEnum):
     ACKNOWLEDGED = 3
 
 
-class Record(msgspec.Struct, frozen=True):
+class StoredRecord(msgspec.Struct, frozen=True):
     pass
 
 
-class StoredCredential(Record, frozen=True):
+class StoredCredential(StoredRecord, frozen=True):
     secret: bytes
     voucher: bytes | None = None
 
 
-class StoredCode(Record, frozen=True, array_like=True):
+class StoredCode(StoredRecord, frozen=True, array_like=True):
     """The fields of a join code that say how to connect, and to which fleet."""
 
     url: str
@@ -79,7 +79,7 @@ class StoredCode(Record, frozen=True, array_like=True):
     fleet: bytes = b""
 
 
-class Pins(Record, frozen=True):
+class Pins(StoredRecord, frozen=True):
     """The method and the privacy that the device has agreed to."""
 
     method: str
@@ -87,7 +87,7 @@ class Pins(Record, frozen=True):
     epsilon: float | None = None
 
 
-class StoredHelper(Record, frozen=True):
+class StoredHelper(StoredRecord, frozen=True):
     """The fields of a helper code. Its `epsilon` and `spaces` go once a plan has met them."""
 
     key: bytes
@@ -97,7 +97,7 @@ class StoredHelper(Record, frozen=True):
     spaces: tuple[str, ...] = ()
 
 
-class Identity(Record, frozen=True):
+class Identity(StoredRecord, frozen=True):
     """Who the device is, and how it reaches its fleet."""
 
     credential: StoredCredential
@@ -144,11 +144,11 @@ class Identity(Record, frozen=True):
         return min(filter(None, (self.epsilon, *others)), default=None)
 
 
-class StoredFile(Record, frozen=True):
+class StoredFile(StoredRecord, frozen=True):
     space: str
 
 
-class StoredPlan(Record, frozen=True):
+class StoredPlan(StoredRecord, frozen=True):
     """What the device needs of the fleet's plan while it has no link."""
 
     transform: Transform
@@ -165,7 +165,7 @@ class StoredPlan(Record, frozen=True):
         return self.extractor.space if has_moved else self.upgrade.space
 
 
-class FleetRecord(Record, frozen=True):
+class FleetRecord(StoredRecord, frozen=True):
     """What the device knows of its fleet."""
 
     plan: StoredPlan | None = None
@@ -207,7 +207,7 @@ class FleetRecord(Record, frozen=True):
         return "none" if self.is_for_vectors else "sqrt-l2"
 
 
-class Spending(Record, frozen=True):
+class Spending(StoredRecord, frozen=True):
     """The bytes spent in the period that began at `since`, by the wall clock."""
 
     spent: int = 0
@@ -216,7 +216,7 @@ class Spending(Record, frozen=True):
     """When the clock was first seen to be before `since`."""
 
 
-class StoredLayout(Record, frozen=True, array_like=True):
+class StoredLayout(StoredRecord, frozen=True, array_like=True):
     """The fields of a piece's `Layout`."""
 
     space: str
@@ -227,7 +227,7 @@ class StoredLayout(Record, frozen=True, array_like=True):
     whitening: bytes
 
 
-class StoredPiece(Record, frozen=True, array_like=True):
+class StoredPiece(StoredRecord, frozen=True, array_like=True):
     """What a group of a masked fleet is sent as."""
 
     layout: StoredLayout
@@ -242,7 +242,7 @@ class StoredPiece(Record, frozen=True, array_like=True):
     """That of the fleet which it was made for, and which alone may have it."""
 
 
-class StoredMap(Record, frozen=True):
+class StoredMap(StoredRecord, frozen=True):
     """new = old @ matrix + offset, on transformed features."""
 
     target: str
@@ -250,7 +250,7 @@ class StoredMap(Record, frozen=True):
     offset: StoredArray
 
 
-class Contribution(Record, frozen=True, tag="contribution"):
+class Contribution(StoredRecord, frozen=True, tag="contribution"):
     """An entry that adds groups, which it names by their numbers."""
 
     space: str
@@ -266,7 +266,7 @@ class Contribution(Record, frozen=True, tag="contribution"):
     """That of its groups. One that has been revised since is no longer sent in it."""
 
 
-class Amendment(Record, frozen=True, tag="amendment"):
+class Amendment(StoredRecord, frozen=True, tag="amendment"):
     """An entry that relabels, withdraws, brings back or pairs groups. It is never sent twice."""
 
     groups: tuple[int, ...]

@@ -13,8 +13,14 @@ import msgspec
 from fcil_edge.storage import records
 from fcil_edge.storage.classes import Sharing
 from fcil_edge.storage.damage import DamagedRowError
-from fcil_edge.storage.database import Database
-from fcil_edge.storage.records import FleetRecord, Identity, Record, Spending, StoredCredential
+from fcil_edge.storage.database import DeviceDatabase
+from fcil_edge.storage.records import (
+    FleetRecord,
+    Identity,
+    Spending,
+    StoredCredential,
+    StoredRecord,
+)
 from fcil_learning.views.assignment import radius_in_bits
 from fcil_proto.errors import StateError
 from fcil_proto.head import Head
@@ -29,7 +35,7 @@ def new_identity() -> Identity:
     return Identity(credential, salt=secrets.token_bytes(16), token=secrets.token_bytes(16))
 
 
-class DeviceStore(Database):
+class DeviceStore(DeviceDatabase):
     """The records are attributes, which always hold what was last committed."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
@@ -64,7 +70,7 @@ class DeviceStore(Database):
     def save_fleet(self, fleet: FleetRecord) -> None:
         self._save("fleet", fleet)
 
-    def _save(self, name: str, record: Record) -> None:
+    def _save(self, name: str, record: StoredRecord) -> None:
         if record != getattr(self, name):
             with self.transaction() as db:
                 records.write(db, name, record)

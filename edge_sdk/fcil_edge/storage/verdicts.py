@@ -17,30 +17,32 @@ SET_ASIDE = "disputed", "harmful"
 """Those that every standing lists in full."""
 
 
-class Verdict(NamedTuple):
+class FleetVerdict(NamedTuple):
     reason: str = ""
     detail: str = ""
 
 
-def left_out(db: sqlite3.Connection) -> dict[int, Verdict]:
+def left_out(db: sqlite3.Connection) -> dict[int, FleetVerdict]:
     """By group."""
     query = "SELECT group_number, reason, detail FROM verdicts WHERE reason > ''"
-    return {number: Verdict(*verdict) for number, *verdict in db.execute(query)}
+    return {number: FleetVerdict(*verdict) for number, *verdict in db.execute(query)}
 
 
-def of_groups_or_set_aside(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, Verdict]:
+def of_groups_or_set_aside(
+    db: sqlite3.Connection, numbers: Iterable[int]
+) -> dict[int, FleetVerdict]:
     """Those that a partial standing speaks for, if it names these groups."""
     query = "SELECT group_number, reason, detail FROM verdicts WHERE "
     rows = rows_among(db, query + "+reason > '' AND group_number IN ({})", numbers)
     rows += db.execute(query + "reason IN (?, ?)", SET_ASIDE)
-    return {number: Verdict(*verdict) for number, *verdict in rows}
+    return {number: FleetVerdict(*verdict) for number, *verdict in rows}
 
 
 def reason_of(db: sqlite3.Connection, number: int) -> str:
     return "".join(column(db, "SELECT reason FROM verdicts WHERE group_number = ?", number))
 
 
-def give(db: sqlite3.Connection, numbers: Iterable[int], verdict: Verdict) -> None:
+def give(db: sqlite3.Connection, numbers: Iterable[int], verdict: FleetVerdict) -> None:
     """`last_part` tells what was taught before the verdict from what was taught since."""
     last = parts.last_id(db)
     db.executemany(

@@ -22,8 +22,8 @@ from fcil_edge.sync.connect import (
     open_link,
 )
 from fcil_edge.sync.events import Action, AnswerRound, Event, SyncRequest
-from fcil_edge.sync.member import Member
-from fcil_edge.sync.session import ClientSession, Preferences, State
+from fcil_edge.sync.member import FleetMember
+from fcil_edge.sync.session import ClientSession, ClientSessionState, Preferences
 from fcil_proto.errors import BudgetError, FcilError, RefusedError, StateError, SyncError
 from fcil_proto.head import Head
 from fcil_proto.joincode import fingerprint
@@ -63,7 +63,7 @@ class Client:
 
     def __init__(
         self,
-        member: Member,
+        member: FleetMember,
         preferences: Preferences,
         meter: Meter,
         hooks: Hooks,
@@ -103,7 +103,7 @@ class Client:
             self._post(events.Cancelled(request))
 
     def notify_taught(self) -> None:
-        self._post(events.Taught())
+        self._post(events.SomethingTaught())
 
     def fail_all(self, error: BaseException) -> None:
         while self._futures:
@@ -247,7 +247,7 @@ class Client:
                 tasks.create_task(_listen(link, inbox))
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     await self._perform(session.start(), link, tasks)
-                    while session.state is State.GREETING:
+                    while session.state is ClientSessionState.GREETING:
                         await self._step(await inbox.get(), session, link, tasks)
                 tasks.create_task(self._keep_alive(link, session))
                 while self._is_wanted:
@@ -286,7 +286,7 @@ class Client:
     async def _perform(self, actions: list[Action], link: Link, tasks: asyncio.TaskGroup) -> None:
         for action in actions:
             match action:
-                case events.Send(message):
+                case events.SendRequest(message):
                     await self._send(link, message)
                 case events.Finish(request, error):
                     self._finish(request, error)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fcil_edge.storage import classes, entries, groups
 from fcil_edge.storage.entries import Entry
 from fcil_edge.storage.groups import Group
-from fcil_edge.storage.records import Amendment, Contribution, GroupState, Stage
+from fcil_edge.storage.records import Amendment, Contribution, EntryStage, GroupState
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import outgoing, piece_maker, wanted
 from fcil_edge.teaching.piece_maker import PieceMaker
@@ -44,7 +44,7 @@ def amendment(store: DeviceStore, plan: Plan, busy: Collection[int]) -> Entry | 
         groups.update(db, chosen)
         content = [(g.id, g.revision, g.wanted, plan.spaces) for g in chosen]
         record = Amendment(tuple(group.number for group in chosen))
-        return entries.add(db, entry_id(store, content), Stage.UNSENT, record)
+        return entries.add(db, entry_id(store, content), EntryStage.UNSENT, record)
 
 
 def _known_class(group: Group) -> str | None:
@@ -107,7 +107,7 @@ def _offer(
         spaces[0], paired, plan.bits, numbers, is_masked=bool(plan.masking), revision=revision
     )
     content = [(group.id, revision, group.wanted) for group in some]
-    return entries.add(db, entry_id(store, b"offer", content), Stage.UNSENT, record)
+    return entries.add(db, entry_id(store, b"offer", content), EntryStage.UNSENT, record)
 
 
 def newest_space(plan: Plan) -> str | None:

@@ -44,7 +44,7 @@ class Cancelled:
 
 
 @dataclass(frozen=True)
-class Taught:
+class SomethingTaught:
     """There may be something new to share."""
 
 
@@ -58,14 +58,14 @@ class TimePassed:
     """The time of the last `WakeAt` has come."""
 
 
-Event: TypeAlias = Received | Requested | Cancelled | Taught | RoundAnswered | TimePassed
+Event: TypeAlias = Received | Requested | Cancelled | SomethingTaught | RoundAnswered | TimePassed
 
 
 # Actions
 
 
 @dataclass(frozen=True)
-class Send:
+class SendRequest:
     message: Message
 
 
@@ -100,4 +100,4 @@ class WakeAt:
     time: float
 
 
-Action: TypeAlias = Send | Finish | AnswerRound | AnnounceHead | WakeAt
+Action: TypeAlias = SendRequest | Finish | AnswerRound | AnnounceHead | WakeAt

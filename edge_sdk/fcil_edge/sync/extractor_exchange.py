@@ -2,7 +2,7 @@
 
 import logging
 
-from fcil_edge.sync.member import Equipment, Member
+from fcil_edge.sync.member import Equipment, FleetMember
 from fcil_proto.errors import ExtractorError, RefusedError
 from fcil_proto.messages import ExtractorFile, Fetch, Plan, Unusable
 
@@ -11,7 +11,7 @@ _REASON_LENGTH = 300
 
 
 class ExtractorExchange:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: FleetMember) -> None:
         self._member = member
         self._equipped_for: Plan | None = None
         self._equipment = Equipment()

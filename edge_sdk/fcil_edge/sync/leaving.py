@@ -5,7 +5,7 @@ import contextlib
 from msgspec.structs import replace
 
 from fcil_edge.storage import entries, groups, verdicts
-from fcil_edge.storage.records import Contribution, Stage
+from fcil_edge.storage.records import Contribution, EntryStage
 from fcil_edge.storage.store import DeviceStore, new_identity
 from fcil_edge.sync import copies, greeting
 from fcil_edge.sync.events import Goal
@@ -62,7 +62,7 @@ def _forget_fleet(store: DeviceStore) -> None:
         for number in entries.unacknowledged(db):
             entry = entries.numbered(db, number)
             # It never left, and a copy of the folder may have grouped its images otherwise.
-            if entry.stage == Stage.UNCLAIMED and isinstance(entry.record, Contribution):
+            if entry.stage == EntryStage.UNCLAIMED and isinstance(entry.record, Contribution):
                 copies.undo(store, entry.record, ())
         entries.delete_all(db)
         verdicts.delete_all(db)

@@ -86,7 +86,7 @@ class Equipment:
     """Set if the device can take no part until the plan changes."""
 
 
-class Member(Protocol):
+class FleetMember(Protocol):
     @property
     def outbox(self) -> Outbox: ...
 

@@ -7,7 +7,7 @@ from fcil_edge.sync.events import Goal, SyncRequest
 from fcil_proto.errors import RefusedError
 
 
-class Stage(enum.Enum):
+class RequestStage(enum.Enum):
     NEW = enum.auto()
     """It waits for the next pass."""
     SHARING = enum.auto()
@@ -18,22 +18,22 @@ class Stage(enum.Enum):
 
 
 @dataclass
-class _Progress:
-    stage: Stage = Stage.NEW
+class _RequestProgress:
+    stage: RequestStage = RequestStage.NEW
     task: int | None = None
     refusal: RefusedError | None = None
 
 
 class OpenRequests:
     def __init__(self) -> None:
-        self._open: dict[SyncRequest, _Progress] = {}
+        self._open: dict[SyncRequest, _RequestProgress] = {}
 
     def add(self, request: SyncRequest) -> None:
-        self._open.setdefault(request, _Progress())
+        self._open.setdefault(request, _RequestProgress())
 
     def remove(self, request: SyncRequest) -> RefusedError | None:
         """Returns why some of its images were not shared, if they were not."""
-        return self._open.pop(request, _Progress()).refusal
+        return self._open.pop(request, _RequestProgress()).refusal
 
     def take_all(self) -> list[SyncRequest]:
         requests, self._open = list(self._open), {}
@@ -42,12 +42,12 @@ class OpenRequests:
     def with_goal(self, goal: Goal) -> list[SyncRequest]:
         return [request for request in self._open if request.goal is goal]
 
-    def at(self, stage: Stage, *goals: Goal) -> list[SyncRequest]:
+    def at(self, stage: RequestStage, *goals: Goal) -> list[SyncRequest]:
         """Those at `stage` that have one of `goals`, or by default that share."""
         wanted = goals or (Goal.SHARE, Goal.SYNC)
         return [r for r, own in self._open.items() if own.stage is stage and r.goal in wanted]
 
-    def advance(self, stage: Stage, to: Stage) -> bool:
+    def advance(self, stage: RequestStage, to: RequestStage) -> bool:
         """Returns whether any was at `stage`."""
         moved = self.at(stage)
         for request in moved:
@@ -56,19 +56,19 @@ class OpenRequests:
 
     def note_shared(self, task: int | None, refusal: RefusedError | None) -> None:
         """Nothing is left to send, and `task` is the last that holds an entry."""
-        for request in self.at(Stage.SHARING):
-            self._open[request] = _Progress(Stage.POLLING, task, refusal)
+        for request in self.at(RequestStage.SHARING):
+            self._open[request] = _RequestProgress(RequestStage.POLLING, task, refusal)
 
     def decided(self, tasks: int) -> list[SyncRequest]:
         """The syncs that lack only the head, once the tasks before `tasks` are decided."""
-        waiting = self.at(Stage.WAITING, Goal.SYNC)
+        waiting = self.at(RequestStage.WAITING, Goal.SYNC)
         return [r for r in waiting if (task := self._open[r].task) is None or task < tasks]
 
     def obstacle(self, request: SyncRequest) -> str:
         """Why it is not finished, in words. Any thread may ask."""
-        progress = self._open.get(request, _Progress())
+        progress = self._open.get(request, _RequestProgress())
         if request.goal is Goal.EXTRACTOR:
             return "the extractor has not arrived yet"
-        if progress.stage is Stage.WAITING and progress.task is not None:
+        if progress.stage is RequestStage.WAITING and progress.task is not None:
             return f"the images are shared, but there is no head yet for task {progress.task}"
         return "a transfer is still under way"

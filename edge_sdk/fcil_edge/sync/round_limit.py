@@ -16,7 +16,7 @@ from fcil_proto.messages import Recipe
 RECORD = "rounds"
 
 
-class _LastUpdate(records.Record, frozen=True):
+class _LastUpdate(records.StoredRecord, frozen=True):
     """The groups of the device's last update, and hashes of its question and of later scorings.
 
     Group numbers only rise, so every group up to the last of these has had its turn.

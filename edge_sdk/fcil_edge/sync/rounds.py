@@ -46,7 +46,7 @@ class NetworkTrainer(Protocol):
         """The trained arrays, or None to sit the round out."""
 
 
-class Rounds:
+class RoundAnswerer:
     """With `on_heads` false, the device sits out all rounds but those of its `trainer`."""
 
     def __init__(

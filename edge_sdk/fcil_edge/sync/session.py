@@ -24,15 +24,15 @@ from fcil_edge.sync.events import (
     Received,
     Requested,
     RoundAnswered,
-    Send,
+    SendRequest,
+    SomethingTaught,
     SyncRequest,
-    Taught,
     WakeAt,
 )
 from fcil_edge.sync.extractor_exchange import ExtractorExchange
 from fcil_edge.sync.ledger_exchange import LedgerExchange
-from fcil_edge.sync.member import Member
-from fcil_edge.sync.requests import OpenRequests, Stage
+from fcil_edge.sync.member import FleetMember
+from fcil_edge.sync.requests import OpenRequests, RequestStage
 from fcil_proto import messages as m
 from fcil_proto.codec import kind_of
 from fcil_proto.errors import ProtocolError, RefusedError
@@ -45,7 +45,7 @@ _RETRY_SECONDS = 0.1, 5.0
 """The first and the longest pause after a `retry`."""
 
 
-class State(enum.Enum):
+class ClientSessionState(enum.Enum):
     """What the session is waiting for."""
 
     NEW = enum.auto()
@@ -78,7 +78,7 @@ class ClientSession:
 
     def __init__(
         self,
-        member: Member,
+        member: FleetMember,
         preferences: Preferences,
         authority: bytes,
         entropy: bytes,
@@ -87,7 +87,7 @@ class ClientSession:
         self._member, self._preferences = member, preferences
         self._authority, self._entropy = authority, entropy
         self.last_pull = last_pull
-        self.state = State.NEW
+        self.state = ClientSessionState.NEW
         self.plan: m.Plan | None = None
         self.notice = m.Notice()
         self.requests = OpenRequests()
@@ -111,14 +111,14 @@ class ClientSession:
         identity = replace(identity, next_token=identity.next_token or self._entropy[:16])
         member.save_identity(identity)
         have = self._link_head.digests if self._link_head else b""
-        self.state = State.GREETING
+        self.state = ClientSessionState.GREETING
         hello = greeting.hello(identity, member.outbox.receipt, have, wanted.features)
-        return [Send(hello)]
+        return [SendRequest(hello)]
 
     def handle(self, event: Event, now: float) -> list[Action]:
         """`now` is in seconds, on any clock that does not go back."""
         match event:
-            case Received(message) if self.state is State.GREETING:
+            case Received(message) if self.state is ClientSessionState.GREETING:
                 self._on_greeting(message)
             case Received(message):
                 self._on_message(message, now)
@@ -127,15 +127,19 @@ class ClientSession:
                 self._extractors.check_again_if(request.goal is Goal.EXTRACTOR)
             case Cancelled(request):
                 self.requests.remove(request)
-            case Taught():
+            case SomethingTaught():
                 self._was_taught = True
             case RoundAnswered(update):
-                self._actions.append(Send(update))
-        if self.state is State.PAUSED and now >= self._resume_at:
-            self.state = State.IDLE
-        if self.state is State.IDLE and self.plan and (asked := self._next(self.plan, now)):
-            self.state, self._asked = State.ASKING, asked
-            self._actions.append(Send(asked))
+                self._actions.append(SendRequest(update))
+        if self.state is ClientSessionState.PAUSED and now >= self._resume_at:
+            self.state = ClientSessionState.IDLE
+        if (
+            self.state is ClientSessionState.IDLE
+            and self.plan
+            and (asked := self._next(self.plan, now))
+        ):
+            self.state, self._asked = ClientSessionState.ASKING, asked
+            self._actions.append(SendRequest(asked))
         actions, self._actions = self._actions, []
         return actions
 
@@ -151,7 +155,7 @@ class ClientSession:
         if not isinstance(message, m.Welcome):
             raise ProtocolError("The aggregator did not answer with `welcome`.")
         member.save_identity(greeting.welcomed(identity, message, self._authority))
-        self.state, self.notice = State.IDLE, message.notice
+        self.state, self.notice = ClientSessionState.IDLE, message.notice
         self._on_plan(message.plan)
         self._ledger.begin_link(gap=message.gap)
         self._begin_pass()
@@ -176,7 +180,7 @@ class ClientSession:
                 self._link_head = Head(message.model, self._link_head)
                 self._actions.append(AnswerRound(message, self._link_head, self.plan))
             case m.TrainNetwork() if self.plan.masking:
-                self._actions.append(Send(m.Update(message.token)))
+                self._actions.append(SendRequest(m.Update(message.token)))
             case m.TrainNetwork():
                 self._actions.append(AnswerRound(message, None, self.plan))
             case m.Refusal():
@@ -185,7 +189,7 @@ class ClientSession:
                 self._on_answer(message, now)
 
     def _take_request(self) -> m.Message | None:
-        asked, self._asked, self.state = self._asked, None, State.IDLE
+        asked, self._asked, self.state = self._asked, None, ClientSessionState.IDLE
         return asked
 
     def _on_answer(self, answer: m.Message, now: float) -> None:
@@ -211,7 +215,7 @@ class ClientSession:
                     self._ready_for = asked.task
                 else:
                     self._must_poll = False
-                self.requests.advance(Stage.POLLING, Stage.WAITING)
+                self.requests.advance(RequestStage.POLLING, RequestStage.WAITING)
             case m.Review() as asked, m.Standing():
                 self._on_standing(answer, asked)
             case m.Pull(), m.Model():
@@ -225,15 +229,15 @@ class ClientSession:
             first, longest = _RETRY_SECONDS
             self._resume_at = now + min(first * 2 ** min(self._retries, 10), longest)
             self._retries, self.retry_reason = self._retries + 1, refusal.reason
-            self.state = State.PAUSED
+            self.state = ClientSessionState.PAUSED
             self._actions.append(WakeAt(self._resume_at))
         elif isinstance(asked, m.Contribute) and asked.basis and refusal.code == "basis":
             self._lost_basis = asked.basis
         elif asked is not None and refusal.code == "gap":
             self._ledger.begin_check()
             self._must_poll, self._ready_for = False, None
-            self.requests.advance(Stage.POLLING, Stage.SHARING)
-            self.requests.advance(Stage.WAITING, Stage.SHARING)
+            self.requests.advance(RequestStage.POLLING, RequestStage.SHARING)
+            self.requests.advance(RequestStage.WAITING, RequestStage.SHARING)
         elif isinstance(asked, m.Claim | m.LedgerEntry) and refusal.code != "revoked":
             self._ledger.on_refusal(asked, refusal)
             if refusal.code == "malformed":
@@ -262,7 +266,7 @@ class ClientSession:
     # What to ask next
 
     def _begin_pass(self) -> None:
-        has_requests = self.requests.advance(Stage.NEW, Stage.SHARING)
+        has_requests = self.requests.advance(RequestStage.NEW, RequestStage.SHARING)
         if has_requests:
             self._ledger.retry_refused()
         self._ledger.begin_sharing(everything=has_requests)
@@ -278,7 +282,7 @@ class ClientSession:
             self._finish(self.requests.with_goal(Goal.EXTRACTOR))
         while True:
             asked = self._share(plan) or self._follow(plan, now)
-            if asked or not (self._was_taught or self.requests.at(Stage.NEW)):
+            if asked or not (self._was_taught or self.requests.at(RequestStage.NEW)):
                 return asked
             self._begin_pass()
 
@@ -290,10 +294,10 @@ class ClientSession:
         if task is not None and task >= self.notice.rounds_from and task != self._ready_for:
             return m.Ready(task, self._member.is_willing(plan))
         if plan.extractor:  # Without one, the plan may be out of date, so even a share polls.
-            self._finish(self.requests.at(Stage.POLLING, Goal.SHARE))
-        if self._must_poll or self.requests.at(Stage.POLLING):
+            self._finish(self.requests.at(RequestStage.POLLING, Goal.SHARE))
+        if self._must_poll or self.requests.at(RequestStage.POLLING):
             return m.Poll(self._member.outbox.receipt)
-        self._finish(self.requests.at(Stage.WAITING, Goal.SHARE))
+        self._finish(self.requests.at(RequestStage.WAITING, Goal.SHARE))
         return None
 
     def _shortened(self, asked: m.Message, plan: m.Plan) -> m.Message:

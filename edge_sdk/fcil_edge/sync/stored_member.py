@@ -9,7 +9,7 @@ from fcil_edge.storage.records import Identity, StoredPlan
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.sync.consent import Consent
 from fcil_edge.sync.member import Equipment
-from fcil_edge.sync.rounds import Rounds
+from fcil_edge.sync.rounds import RoundAnswerer
 from fcil_edge.sync.stored_outbox import StoredOutbox
 from fcil_edge.teaching import moving, standing, vector_space
 from fcil_edge.teaching.live_classifier import LiveClassifier
@@ -26,7 +26,7 @@ class StoredMember:
         extractors: ExtractorCache,
         classifier: LiveClassifier,
         outbox: StoredOutbox,
-        rounds: Rounds,
+        rounds: RoundAnswerer,
         consent: Consent | None = None,
     ) -> None:
         self._store, self._extractors, self._classifier = store, extractors, classifier

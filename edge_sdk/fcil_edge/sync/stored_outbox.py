@@ -12,9 +12,9 @@ from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.entries import Entry
 from fcil_edge.storage.groups import IN_FLEET, Group
 from fcil_edge.storage.queries import pages
-from fcil_edge.storage.records import Amendment, Contribution, GroupState, Stage, Use
+from fcil_edge.storage.records import Amendment, Contribution, EntryStage, GroupState, Use
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.storage.verdicts import NO_ROOM, Verdict
+from fcil_edge.storage.verdicts import NO_ROOM, FleetVerdict
 from fcil_edge.sync import copies, differences, entry_messages
 from fcil_edge.sync.consent import helper_problem
 from fcil_edge.teaching import piece_maker, spaces, wanted
@@ -131,7 +131,7 @@ class StoredOutbox:
             self._store, plan
         )
         # Claims are given back in the order in which they were taken, so one waits at a time.
-        if made or any(entry.stage == Stage.UNCLAIMED for entry in waiting):
+        if made or any(entry.stage == EntryStage.UNCLAIMED for entry in waiting):
             return made
         return self._make_contribution(db, plan)
 
@@ -161,7 +161,9 @@ class StoredOutbox:
         # Any copy of the folder that holds these images would have to end this link to send them.
         is_fresh = min(made.origins) > self._last_earlier_origin
         entry_id = differences.entry_id(self._store, *(group.id for group in made.groups))
-        return entries.add(db, entry_id, Stage.UNSENT if is_fresh else Stage.UNCLAIMED, record)
+        return entries.add(
+            db, entry_id, EntryStage.UNSENT if is_fresh else EntryStage.UNCLAIMED, record
+        )
 
     def _message(
         self, db: sqlite3.Connection, plan: Plan, entry: Entry
@@ -173,7 +175,7 @@ class StoredOutbox:
             space = differences.newest_space(plan)
             message = entry_messages.amendment(store, entry.id, found, space, plan.bits)
             return message, [[group] for group in found]
-        if entry.stage == Stage.UNCLAIMED or entry.id == self._contested:
+        if entry.stage == EntryStage.UNCLAIMED or entry.id == self._contested:
             return Claim(entry.id, record.claims), []
         own = [g for g in found if g.state == GroupState.OFFERED and g.revision == record.revision]
         same = [group for group in own if group.wanted == group.told]
@@ -203,15 +205,15 @@ class StoredOutbox:
         self._contested = self._grouping = None
         with store.transaction() as db:
             if not taken:
-                entries.set_stage(db, entry.number, Stage.UNSENT)
+                entries.set_stage(db, entry.number, EntryStage.UNSENT)
                 return
             _log.warning("A copy of this device has shared some of its images. Those stay here.")
             entries.delete(db, entry.number)
-            if entry.stage == Stage.UNCLAIMED:
+            if entry.stage == EntryStage.UNCLAIMED:
                 copies.undo(store, record, taken)
             elif part := copies.own_part(store, record, taken):
                 ids = (group.id for group in groups.numbered(db, part.groups))
-                entries.add(db, differences.entry_id(store, *ids), Stage.UNSENT, part)
+                entries.add(db, differences.entry_id(store, *ids), EntryStage.UNSENT, part)
             self._classifier.invalidate_on_commit()
 
     def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None:
@@ -227,7 +229,7 @@ class StoredOutbox:
         )
         with store.transaction() as db:
             store.save_fleet(replace(store.fleet, receipt=ack.receipt))
-            entries.set_stage(db, stored.number, Stage.ACKNOWLEDGED, ack.task)
+            entries.set_stage(db, stored.number, EntryStage.ACKNOWLEDGED, ack.task)
             if not is_amendment and no_room == sent.keys():
                 entries.delete(db, stored.number)
             groups.update(
@@ -242,7 +244,7 @@ class StoredOutbox:
                 ),
             )
             verdicts.clear(db, sent.keys() - states.keys(), NO_ROOM if is_amendment else None)
-            verdicts.give(db, no_room - lacking, Verdict(NO_ROOM, ack.reason))
+            verdicts.give(db, no_room - lacking, FleetVerdict(NO_ROOM, ack.reason))
             if isinstance(entry, Pool):
                 verdicts.await_batch(db, sent)
             wanted.refresh(store, states)
@@ -271,7 +273,7 @@ class StoredOutbox:
             numbers = entries.acknowledged(db)
             for number in sorted(numbers[entry_id] for entry_id in numbers.keys() & ids):
                 record = entries.numbered(db, number).record
-                entries.set_stage(db, number, Stage.UNSENT)
+                entries.set_stage(db, number, EntryStage.UNSENT)
                 lost = [g for g in groups.numbered(db, record.groups) if g.state in IN_FLEET]
                 revision = record.revision if isinstance(record, Contribution) else None
                 for group in lost:

@@ -12,7 +12,7 @@ from functools import partial
 from fcil_edge.sync import greeting
 from fcil_edge.sync.client import Client, Hooks
 from fcil_edge.sync.events import AnswerRound, Goal, SyncRequest
-from fcil_edge.sync.rounds import Rounds
+from fcil_edge.sync.rounds import RoundAnswerer
 from fcil_edge.sync.session import Preferences
 from fcil_edge.sync.stored_member import StoredMember
 from fcil_edge.sync.threads import in_thread
@@ -34,7 +34,7 @@ class Worker:
     def __init__(
         self,
         member: StoredMember,
-        rounds: Rounds,
+        rounds: RoundAnswerer,
         preferences: Preferences,
         meter: Meter,
         on_head: Callable[[list[str]], object] | None,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fcil_edge.storage import additions, classes, counts, groups, parts, verdicts, views
 from fcil_edge.storage.classes import SHARINGS, Sharing
 from fcil_edge.storage.counts import Counted
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import relabelling, removal, wanted
@@ -122,7 +122,7 @@ def relabel(store: DeviceStore, addition: int, name: str) -> Changed:
         return _relabel(store, own, name_key(name))
 
 
-def _parts_of(db: sqlite3.Connection, addition: int) -> list[Part]:
+def _parts_of(db: sqlite3.Connection, addition: int) -> list[ViewPart]:
     if not additions.is_kept(db, addition):
         raise InputError(
             f"Addition {addition} is not among this device's latest {additions.KEPT_ADDITIONS:,}. "
@@ -140,7 +140,7 @@ def check_continuable(db: sqlite3.Connection, addition: int) -> None:
         )
 
 
-def _unlearn(store: DeviceStore, some: Sequence[Part]) -> Changed:
+def _unlearn(store: DeviceStore, some: Sequence[ViewPart]) -> Changed:
     result = Changed(changed=sum(part.frames for part in some))
     with store.transaction() as db:
         removal.unlearn_parts(store, some)
@@ -148,7 +148,7 @@ def _unlearn(store: DeviceStore, some: Sequence[Part]) -> Changed:
     return result
 
 
-def _relabel(store: DeviceStore, some: Sequence[Part], key: str) -> Changed:
+def _relabel(store: DeviceStore, some: Sequence[ViewPart], key: str) -> Changed:
     moved = [part for part in some if part.key != key]
     result = Changed(changed=sum(part.frames for part in moved))
     result.unchanged = sum(part.frames for part in some) - result.changed

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from fcil_edge.storage import groups, images, verdicts
 from fcil_edge.storage.images import KnownImage
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import removal
@@ -17,7 +17,7 @@ from fcil_edge.teaching.results import Changed, ChangeError
 from fcil_proto.names import name_key
 
 
-def frames_by_group(some: Iterable[Part]) -> Counter[int]:
+def frames_by_group(some: Iterable[ViewPart]) -> Counter[int]:
     """How many frames these parts have in each group that stands."""
     named: Counter[int] = Counter()
     for part in some:

@@ -42,7 +42,7 @@ class Grouped:
     origins: set[int] = field(default_factory=set)
 
 
-class _Ready(NamedTuple):
+class _GroupableViews(NamedTuple):
     """Held views of one class that may be grouped with each other."""
 
     key: str
@@ -103,7 +103,7 @@ class Grouping:
         self,
         db: sqlite3.Connection,
         made: Grouped,
-        ready: _Ready,
+        ready: _GroupableViews,
         count: int,
         maker: PieceMaker | None,
     ) -> None:
@@ -122,7 +122,9 @@ class Grouping:
             made.groups.append(group)
         held.bar_repeats(db, [own[0] for own in order], is_open=ready.is_open)
 
-    def _ready(self, db: sqlite3.Connection, spaces: Spaces, frugal: bool) -> Iterator[_Ready]:
+    def _ready(
+        self, db: sqlite3.Connection, spaces: Spaces, frugal: bool
+    ) -> Iterator[_GroupableViews]:
         """Each must be grouped before the next is asked for."""
         for key, count in counts.by_class(db, Counted.USE, Use.HELD).items():
             if (spaces, key) in self._finished:
@@ -134,7 +136,7 @@ class Grouping:
                 choice = Choice(key, spaces, self._last_part, is_open)
                 for own in self._sets_of_views(db, choice, least, size):
                     if views := _of_new_subjects(db, own) if _has_noise(self.plan) else own:
-                        yield _Ready(key, is_open, views)
+                        yield _GroupableViews(key, is_open, views)
             self._finished.add((spaces, key))
 
     def _sets_of_views(

@@ -28,7 +28,7 @@ _SHARE_SECONDS = 10.0
 """A long call lets its frames be shared after this many, and a stream also after this long."""
 
 
-class _Verdict(enum.Enum):
+class _ViewKind(enum.Enum):
     NEW = enum.auto()
     DUPLICATE = enum.auto()
     MOVED = enum.auto()
@@ -39,7 +39,7 @@ class _Verdict(enum.Enum):
     NOT_PRIVATE = enum.auto()
 
 
-_NEED_FEATURES = _Verdict.NEW, _Verdict.MOVED, _Verdict.PAIRED
+_NEED_FEATURES = _ViewKind.NEW, _ViewKind.MOVED, _ViewKind.PAIRED
 
 
 class LearnOptions(NamedTuple):
@@ -103,36 +103,36 @@ class LearnCall:
         """Under the fleet's names too. The image then keeps the label that it has."""
         return self._store.current_key(name) == self._store.current_key(other)
 
-    def _judge(self, db: sqlite3.Connection, known: KnownImage | None, name: str) -> _Verdict:
+    def _judge(self, db: sqlite3.Connection, known: KnownImage | None, name: str) -> _ViewKind:
         if known is None or known.key is None:
-            return _Verdict.NEW
+            return _ViewKind.NEW
         part, is_same = known.part, self._is_one_class(known.key, name)
         if known.is_awaited or (part.group and part.use != Use.GROUPED and not is_same):
-            return _Verdict.NEW  # Naming it counts towards bringing its group back.
+            return _ViewKind.NEW  # Naming it counts towards bringing its group back.
         has = set() if known.is_untraced else spaces.of_image(db, known)
         if has and part.pool is None and has.isdisjoint(spaces.usable(self._store.fleet)):
-            return _Verdict.NEW  # It was learned with an extractor that is not the fleet's.
+            return _ViewKind.NEW  # It was learned with an extractor that is not the fleet's.
         if not is_same:
-            return _Verdict.OTHER_CLASS
+            return _ViewKind.OTHER_CLASS
         if self._private and part.use != Use.PRIVATE:
-            return _Verdict.NOT_PRIVATE if part.use == Use.GROUPED else _Verdict.MOVED
+            return _ViewKind.NOT_PRIVATE if part.use == Use.GROUPED else _ViewKind.MOVED
         if part.use == Use.HELD and self._subject not in (None, known.subject):
-            return _Verdict.MOVED
+            return _ViewKind.MOVED
         if not known.is_untraced and spaces.wanted_spaces(self._store.fleet) - has:
-            return _Verdict.MOVED if part.pool is None else _Verdict.PAIRED
-        return _Verdict.DUPLICATE
+            return _ViewKind.MOVED if part.pool is None else _ViewKind.PAIRED
+        return _ViewKind.DUPLICATE
 
-    def _report(self, item: Item, verdict: _Verdict, earlier_key: str | None) -> None:
-        if verdict is _Verdict.NEW:
+    def _report(self, item: Item, verdict: _ViewKind, earlier_key: str | None) -> None:
+        if verdict is _ViewKind.NEW:
             self._result.learned += 1
-        elif verdict not in (_Verdict.OTHER_CLASS, _Verdict.NOT_PRIVATE):
+        elif verdict not in (_ViewKind.OTHER_CLASS, _ViewKind.NOT_PRIVATE):
             self._result.duplicates += 1
         elif item.position != self._last_refused:
             self._last_refused = item.position
             self._refuse(item, verdict, earlier_key)
 
-    def _refuse(self, item: Item, verdict: _Verdict, earlier_key: str | None) -> None:
-        if verdict is _Verdict.OTHER_CLASS:
+    def _refuse(self, item: Item, verdict: _ViewKind, earlier_key: str | None) -> None:
+        if verdict is _ViewKind.OTHER_CLASS:
             self._clashes.append((item, earlier_key))
         else:
             self._result.failed.append(
@@ -143,7 +143,7 @@ class LearnCall:
     def _store_batch(self, batch: list[Frame]) -> None:
         store = self._store
         store.keep_reserve()
-        reports: list[tuple[Item, _Verdict, str | None]] = []
+        reports: list[tuple[Item, _ViewKind, str | None]] = []
         placed: list[NewFrame] = []
         fresh: list[NewFrame] = []
         paired: list[tuple[KnownImage, Frame]] = []
@@ -156,17 +156,17 @@ class LearnCall:
                 if earlier is None:
                     verdict, earlier = self._judge(db, known, item.name), known and known.key
                 elif self._is_one_class(earlier, item.name):
-                    verdict = _Verdict.DUPLICATE
+                    verdict = _ViewKind.DUPLICATE
                 else:
-                    verdict = _Verdict.OTHER_CLASS
+                    verdict = _ViewKind.OTHER_CLASS
                 reports.append((item, verdict, earlier))
                 if verdict in _NEED_FEATURES:
                     seen[item.hash] = name_key(item.name)
-                if verdict is _Verdict.PAIRED and known:
+                if verdict is _ViewKind.PAIRED and known:
                     paired.append((known, frame))
                 elif verdict in _NEED_FEATURES:
                     placed.append(self._new_frame(frame, known))
-                    if verdict is _Verdict.NEW:
+                    if verdict is _ViewKind.NEW:
                         fresh.append(placed[-1])
             addition = self._give_addition(db, placed)
             if paired:

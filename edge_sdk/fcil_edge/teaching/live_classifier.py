@@ -14,7 +14,7 @@ import numpy as np
 
 from fcil_edge.storage import classes, counts, groups, parts
 from fcil_edge.storage.counts import Count, Counted
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import scalar
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.teaching import own_rows
@@ -22,7 +22,7 @@ from fcil_edge.teaching.view_finding import NewFrame
 from fcil_learning.heads.scaling import Scaling
 from fcil_learning.predicting.classifier import Classifier
 from fcil_learning.predicting.own_head import OwnHead
-from fcil_learning.predicting.taught import Taught
+from fcil_learning.predicting.taught import TaughtRows
 from fcil_proto.arrays import Floats
 from fcil_proto.head import Head, transform
 from fcil_proto.names import name_key
@@ -146,7 +146,7 @@ class LiveClassifier:
         """Return None if the head is to be solved again."""
         if now.last_part - earlier.last_part > _MOST_CAUGHT_UP:
             return None
-        by_class: defaultdict[str, list[Part]] = defaultdict(list)
+        by_class: defaultdict[str, list[ViewPart]] = defaultdict(list)
         for part in parts.where(db, "id > ?", earlier.last_part):
             by_class[part.key or ""].append(part)
         added = []
@@ -170,7 +170,7 @@ class LiveClassifier:
         for key, rows, frames, views in added:
             name = self._store.current_name(classes.name_of(db, key))
             name = solved.spelling.get(name_key(name), name)
-            taught.append(Taught(name, rows, frames * (views / frames.sum()), frames))
+            taught.append(TaughtRows(name, rows, frames * (views / frames.sum()), frames))
         head = solved.head.plus(taught)
         return None if head.needs_solving else replace(solved, head=head)
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from fcil_edge.storage import classes, groups, images, parts, vectors, verdicts, views
 from fcil_edge.storage.groups import Group
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import pages
 from fcil_edge.storage.records import GroupState, StoredLayout, StoredPiece, Use
 from fcil_edge.storage.store import DeviceStore
@@ -32,7 +32,7 @@ from fcil_proto.messages import SHORT_ID_BYTES, Transform
 _PAGE_PARTS = 64
 """Features that are in memory at once."""
 
-ViewParts = list[Part]
+ViewParts = list[ViewPart]
 """What counts as one view in a group: a scene's parts or, in an open class, a view's."""
 
 
@@ -174,7 +174,7 @@ def round_groups(store: DeviceStore, space: str) -> list[tuple[Group, list[ViewP
     return found
 
 
-def _by_scene(members: Sequence[Part]) -> list[ViewParts]:
+def _by_scene(members: Sequence[ViewPart]) -> list[ViewParts]:
     by_scene: defaultdict[int | None, ViewParts] = defaultdict(list)
     for part in members:
         by_scene[part.scene].append(part)

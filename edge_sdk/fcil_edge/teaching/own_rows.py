@@ -11,15 +11,15 @@ import numpy as np
 from fcil_edge.storage import classes, vectors, verdicts
 from fcil_edge.storage.damage import DamagedRowError
 from fcil_edge.storage.groups import IS_IN_FLEET
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import hash_of, pages
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import Owner
 from fcil_edge.teaching import pools
-from fcil_edge.teaching.sampling import Sample, Sampling
+from fcil_edge.teaching.sampling import HashSample, Sampling
 from fcil_edge.teaching.spaces import Translator
-from fcil_learning.predicting.taught import PAGE_ROWS, Taught
+from fcil_learning.predicting.taught import PAGE_ROWS, TaughtRows
 from fcil_proto.arrays import Floats
 from fcil_proto.head import transform
 
@@ -50,7 +50,7 @@ class _Row(NamedTuple):
 
 def taught(
     store: DeviceStore, db: sqlite3.Connection, spelling: dict[str, str]
-) -> Iterator[Taught]:
+) -> Iterator[TaughtRows]:
     """A class at a time. `spelling` has the fleet's head's name for each of the fleet's keys."""
     sampling = Sampling(db, store.fleet.space or "")
     pooled, translator = _pool_rows(store, db, sampling), Translator(store, db)
@@ -74,10 +74,12 @@ def taught(
                     amounts = np.array([page[place][1:] for place in places], np.float32)
                     if not (amounts[:, 0].min() >= 0 and amounts[:, 1].min() >= 1):
                         raise DamagedRowError("a stored count is out of range")
-                    yield Taught(name, means, amounts[:, 0], amounts[:, 1], in_head, stands_for)
+                    yield TaughtRows(name, means, amounts[:, 0], amounts[:, 1], in_head, stands_for)
 
 
-def later_rows(store: DeviceStore, db: sqlite3.Connection, later: Sequence[Part]) -> Floats | None:
+def later_rows(
+    store: DeviceStore, db: sqlite3.Connection, later: Sequence[ViewPart]
+) -> Floats | None:
     """Return the transformed features [N, D] of parts that were just learned.
 
     If one has been shared since, and has no features of its own left, its pool's stand for them.
@@ -119,7 +121,7 @@ def _pool_rows(
 
 
 def _part_rows(
-    db: sqlite3.Connection, key: str, is_open: bool, hidden: dict[int, int], sample: Sample
+    db: sqlite3.Connection, key: str, is_open: bool, hidden: dict[int, int], sample: HashSample
 ) -> Iterator[_Row]:
     """The parts that no pool stands for. Those of a view that a group counts weigh no view."""
     rows = db.execute(

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fcil_edge.storage import additions, classes, entries, images, parts, vectors, views
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import BySpace, Owner
@@ -61,9 +61,9 @@ class _PartFiller:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self._last_stored = self._last = parts.last_id(db)
-        self._of_view: dict[int, dict[int, Part]] = {}
+        self._of_view: dict[int, dict[int, ViewPart]] = {}
         self._vectors: dict[int, BySpace] = {}
-        self._changed: dict[int, Part] = {}
+        self._changed: dict[int, ViewPart] = {}
         self._images: list[tuple[bytes, int, int | None, str | None, bool]] = []
         self._origins: dict[int, int | None] = {}
 
@@ -80,7 +80,9 @@ class _PartFiller:
             use = Use.LOCAL
         is_needed = new.is_private or known is not None or new.begins_subject
         is_traced = is_needed or _traced(own, use) < TRACED_FRAMES
-        part = Part(self._last + 1, new.key, use, new.addition, new.scene, new.view, 1, is_traced)
+        part = ViewPart(
+            self._last + 1, new.key, use, new.addition, new.scene, new.view, 1, is_traced
+        )
         self._vectors[part.id] = new.frame.vectors
         if known and known.part.group:
             part = part._replace(group=known.part.group, weight=known.part.weight)
@@ -96,7 +98,7 @@ class _PartFiller:
                 (new.frame.item.hash, part.id, origin, new.subject, is_spent_elsewhere)
             )
 
-    def _parts_of(self, new: NewFrame) -> dict[int, Part]:
+    def _parts_of(self, new: NewFrame) -> dict[int, ViewPart]:
         if new.view not in self._of_view:
             stored = [] if new.begins_view else parts.of_view(self._db, new.scene, new.view)
             self._of_view[new.view] = own = {part.id: part for part in stored}
@@ -104,7 +106,7 @@ class _PartFiller:
                 self._origins[new.view] = images.origin_in(self._db, held.id)
         return self._of_view[new.view]
 
-    def _joined(self, part: Part, others: list[Part]) -> Part:
+    def _joined(self, part: ViewPart, others: list[ViewPart]) -> ViewPart:
         """The nearest of `others` that has the same spaces, with `part` added. Or `part` itself."""
         unread = [item.id for item in (part, *others) if item.id not in self._vectors]
         self._vectors.update(vectors.read(self._db, Owner.PART, unread))
@@ -146,9 +148,9 @@ class _PartFiller:
                         parts.delete(db, [extra.id])
 
 
-def _ungrouped(own: dict[int, Part], use: Use) -> list[Part]:
+def _ungrouped(own: dict[int, ViewPart], use: Use) -> list[ViewPart]:
     return [part for part in own.values() if part.use == use and part.group is None]
 
 
-def _traced(own: dict[int, Part], use: Use) -> int:
+def _traced(own: dict[int, ViewPart], use: Use) -> int:
     return sum(part.traced for part in own.values() if part.use == use)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fcil_edge.storage import additions, parts, vectors
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import pages
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.vectors import BySpace, Owner
@@ -24,7 +24,7 @@ _PAGE_PARTS = 64
 """Features that are in memory at once."""
 
 
-def mean_of(db: sqlite3.Connection, some: Sequence[Part], kind: Transform) -> dict[str, Floats]:
+def mean_of(db: sqlite3.Connection, some: Sequence[ViewPart], kind: Transform) -> dict[str, Floats]:
     """By views, in each space that all of them have. A part with no pool gives its own vector."""
     if (pool := some[0].pool) and all(part.pool == pool for part in some):
         return vectors.read(db, Owner.POOL, [pool])[pool]
@@ -45,7 +45,7 @@ def mean_of(db: sqlite3.Connection, some: Sequence[Part], kind: Transform) -> di
     return {space: total / views for space, total in (totals or {}).items()}
 
 
-def pooled(db: sqlite3.Connection, members: Sequence[Part], kind: Transform) -> list[Part]:
+def pooled(db: sqlite3.Connection, members: Sequence[ViewPart], kind: Transform) -> list[ViewPart]:
     """Store new pools for all of a group's parts. Returns the parts, for the caller to store.
 
     They stay as they are if their vectors cannot be added up, being of different spaces.
@@ -59,8 +59,8 @@ def pooled(db: sqlite3.Connection, members: Sequence[Part], kind: Transform) -> 
     return [part._replace(pool=own[0].id) for own in sets for part in own]
 
 
-def _by_addition(members: Sequence[Part], oldest: int) -> list[list[Part]]:
-    by_addition: defaultdict[int, list[Part]] = defaultdict(list)
+def _by_addition(members: Sequence[ViewPart], oldest: int) -> list[list[ViewPart]]:
+    by_addition: defaultdict[int, list[ViewPart]] = defaultdict(list)
     for part in members:
         by_addition[part.addition if part.addition >= oldest else additions.NO_ADDITION].append(
             part
@@ -74,7 +74,7 @@ def _by_addition(members: Sequence[Part], oldest: int) -> list[list[Part]]:
     return sets
 
 
-def _frames(some: Sequence[Part]) -> int:
+def _frames(some: Sequence[ViewPart]) -> int:
     return sum(part.frames for part in some)
 
 
@@ -100,7 +100,7 @@ def subtract(db: sqlite3.Connection, kind: Owner, owner: int, taken: BySpace, sh
 
 
 def take_from_pool(
-    db: sqlite3.Connection, part: Part, frames: int, raw: BySpace, kind: Transform
+    db: sqlite3.Connection, part: ViewPart, frames: int, raw: BySpace, kind: Transform
 ) -> bool:
     """Take some of a part's frames, whose mean raw features are `raw`, out of its pool."""
     views = sum(member.views for member in parts.of_pool(db, part))
@@ -108,7 +108,7 @@ def take_from_pool(
     return subtract(db, Owner.POOL, part.pool or 0, taken, frames * (part.weight or 0) / views)
 
 
-def detach(db: sqlite3.Connection, some: Sequence[Part], kind: Transform) -> list[Part]:
+def detach(db: sqlite3.Connection, some: Sequence[ViewPart], kind: Transform) -> list[ViewPart]:
     """Have these parts leave the pools that they share with others, if they still have features."""
     chosen, found = {part.id for part in some}, []
     is_shared: dict[int, bool] = {}
@@ -124,9 +124,9 @@ def detach(db: sqlite3.Connection, some: Sequence[Part], kind: Transform) -> lis
     return found
 
 
-def drop_unlearned(db: sqlite3.Connection, members: Collection[Part]) -> None:
+def drop_unlearned(db: sqlite3.Connection, members: Collection[ViewPart]) -> None:
     """Delete those of a group's pools that are at least half of unlearned frames."""
-    by_pool: defaultdict[int, list[Part]] = defaultdict(list)
+    by_pool: defaultdict[int, list[ViewPart]] = defaultdict(list)
     for part in members:
         if part.pool:
             by_pool[part.pool].append(part)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fcil_edge.storage import classes, images, parts, views
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.views import ViewRow
@@ -14,7 +14,7 @@ from fcil_edge.teaching.view_finding import candidates
 from fcil_learning.views.assignment import SHORT_SIGNATURE_BYTES, ClassViews, repeats
 
 
-def move(store: DeviceStore, some: Sequence[Part], key: str) -> None:
+def move(store: DeviceStore, some: Sequence[ViewPart], key: str) -> None:
     """Put parts of other classes into the class `key`. In a private one they become private.
 
     Their views join those that they look like, or share a subject with, so that no order of
@@ -22,7 +22,7 @@ def move(store: DeviceStore, some: Sequence[Part], key: str) -> None:
     """
     with store.transaction() as db:
         sharing = classes.sharing_of(db, key)
-        by_class: defaultdict[str | None, list[Part]] = defaultdict(list)
+        by_class: defaultdict[str | None, list[ViewPart]] = defaultdict(list)
         for part in pools.detach(db, some, store.fleet.transform):
             by_class[part.key].append(part)
         for own in by_class.values():
@@ -35,7 +35,7 @@ def move(store: DeviceStore, some: Sequence[Part], key: str) -> None:
         classes.drop_unused(db)
 
 
-def made_private(db: sqlite3.Connection, some: Sequence[Part]) -> list[Part]:
+def made_private(db: sqlite3.Connection, some: Sequence[ViewPart]) -> list[ViewPart]:
     """The parts as private ones, for the caller to store.
 
     A frame whose hash was not kept would not be known again, so its view is never shared.
@@ -46,7 +46,7 @@ def made_private(db: sqlite3.Connection, some: Sequence[Part]) -> list[Part]:
 
 
 def _move_with_views(
-    store: DeviceStore, db: sqlite3.Connection, own: list[Part], key: str
+    store: DeviceStore, db: sqlite3.Connection, own: list[ViewPart], key: str
 ) -> dict[int, set[int]]:
     """For parts of one class. Returns each new scene, with the class's views that it belongs to."""
     rows = views.numbered(db, {part.view for part in own if part.view})

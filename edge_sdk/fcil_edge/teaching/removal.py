@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from fcil_edge.storage import classes, images, parts, vectors, views
 from fcil_edge.storage.images import KnownImage
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import Owner
@@ -60,7 +60,7 @@ def unlearn(store: DeviceStore, named: Named) -> None:
         _withdraw(store, {known.part.group for known, _ in named if known.part.group})
 
 
-def unlearn_parts(store: DeviceStore, some: Sequence[Part]) -> None:
+def unlearn_parts(store: DeviceStore, some: Sequence[ViewPart]) -> None:
     """As `unlearn`, with no images."""
     with store.transaction() as db:
         some = pools.detach(db, some, store.fleet.transform)

@@ -21,7 +21,7 @@ _LEAST_SCENES = 256
 """Of each class. The mean of so many is off by 1/256 of a view's usual squared distance."""
 
 
-class Sample(NamedTuple):
+class HashSample(NamedTuple):
     """One in `stands_for`: those whose number has a hash under `bound`."""
 
     stands_for: float
@@ -45,10 +45,10 @@ class Sampling:
         room = max(_SCENES, _SCENES_EACH_FEATURE * (length or 0))
         self._most = max(even_share(list(self._scenes.values()), room), _LEAST_SCENES)
 
-    def of_groups(self, wanted: str | None) -> Sample:
+    def of_groups(self, wanted: str | None) -> HashSample:
         """Of those that the fleet should have in this class. With None, all that it should not."""
-        return Sample(max(self._scenes[wanted] / self._most, 1))
+        return HashSample(max(self._scenes[wanted] / self._most, 1))
 
-    def of_parts(self, key: str) -> Sample:
+    def of_parts(self, key: str) -> HashSample:
         """Of a class's scenes that are in no group, which are often few enough to read whole."""
-        return Sample(max(min(self._scenes[key], self._ungrouped[key]) / self._most, 1))
+        return HashSample(max(min(self._scenes[key], self._ungrouped[key]) / self._most, 1))

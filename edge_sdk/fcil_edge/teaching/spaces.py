@@ -13,7 +13,7 @@ import numpy as np
 from fcil_edge.storage import classes, counts, groups, images, parts, records, vectors, verdicts
 from fcil_edge.storage.counts import Counted
 from fcil_edge.storage.images import KnownImage
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.records import FleetRecord, GroupState, StoredMap, Use
 from fcil_edge.storage.store import DeviceStore
 from fcil_edge.storage.vectors import BySpace, Owner
@@ -57,7 +57,7 @@ def pair(store: DeviceStore, named: Sequence[tuple[KnownImage, Frame]]) -> None:
                 _offer_pair(store, db, part.group or 0, space)
 
 
-def _fill_pool(store: DeviceStore, db: sqlite3.Connection, member: Part) -> list[str]:
+def _fill_pool(store: DeviceStore, db: sqlite3.Connection, member: ViewPart) -> list[str]:
     """Returns the spaces in which the pool has now got a mean."""
     weights = {part.id: part.weight for part in parts.of_pool(db, member)}
     own = {image: weights[part] for part, image, _, _ in images.in_parts(db, weights)}

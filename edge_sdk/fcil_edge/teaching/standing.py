@@ -9,7 +9,7 @@ from fcil_edge.storage import classes, groups, parts, verdicts
 from fcil_edge.storage.groups import Group
 from fcil_edge.storage.records import GroupState
 from fcil_edge.storage.store import DeviceStore
-from fcil_edge.storage.verdicts import NO_ROOM, REMOVED, Verdict
+from fcil_edge.storage.verdicts import NO_ROOM, REMOVED, FleetVerdict
 from fcil_proto import limits
 from fcil_proto.messages import Review, Standing
 from fcil_proto.names import clean_name, name_key
@@ -45,7 +45,7 @@ def apply_standing(store: DeviceStore, standing: Standing, asked: Review) -> Non
 
 def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
     said = {
-        group: Verdict(item.cause or item.reason, item.looks_like)
+        group: FleetVerdict(item.cause or item.reason, item.looks_like)
         for item in standing.left_out
         for group in item.groups
     }
@@ -55,17 +55,19 @@ def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
         old = verdicts.of_groups_or_set_aside(db, {*new, *(number for _, number in pooled)})
     else:
         old = verdicts.left_out(db)
-    differing = [n for n in {*old, *new} if old.get(n, Verdict()) != new.get(n, Verdict())]
-    by_verdict: defaultdict[Verdict, list[int]] = defaultdict(list)
+    differing = [
+        n for n in {*old, *new} if old.get(n, FleetVerdict()) != new.get(n, FleetVerdict())
+    ]
+    by_verdict: defaultdict[FleetVerdict, list[int]] = defaultdict(list)
     for group in groups.numbered(db, differing):
-        verdict = new.get(group.number, Verdict())
-        if _gives_way(group, old.get(group.number, Verdict()), verdict):
+        verdict = new.get(group.number, FleetVerdict())
+        if _gives_way(group, old.get(group.number, FleetVerdict()), verdict):
             by_verdict[verdict].append(group.number)
     for verdict, numbers in by_verdict.items():
         verdicts.give(db, numbers, verdict)
 
 
-def _gives_way(group: Group, old: Verdict, new: Verdict) -> bool:
+def _gives_way(group: Group, old: FleetVerdict, new: FleetVerdict) -> bool:
     """Whether a standing can speak for this group. It lists only those that the ledger has."""
     if old.reason == NO_ROOM or (old.reason == REMOVED and group.state == GroupState.UNCONFIRMED):
         return False

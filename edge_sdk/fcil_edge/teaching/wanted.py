@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fcil_edge.storage import classes, groups, parts, verdicts
 from fcil_edge.storage.groups import IN_FLEET, Group
-from fcil_edge.storage.parts import Part
+from fcil_edge.storage.parts import ViewPart
 from fcil_edge.storage.queries import pages
 from fcil_edge.storage.records import GroupState, Use
 from fcil_edge.storage.store import DeviceStore
@@ -52,7 +52,7 @@ def _refreshed(store: DeviceStore, db: sqlite3.Connection, group: Group) -> Grou
     return group._replace(wanted=wanted, has_features=has_features)
 
 
-def _one_class(members: Sequence[Part]) -> str | None:
+def _one_class(members: Sequence[ViewPart]) -> str | None:
     """The class of all of a group's images, if they have one, and none must stay on the device."""
     # An image that could not be taken out of its pool has left a part with no image there.
     own = [part for part in members if part.use != Use.GONE or part.traced]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_edge.folders import class_folders
 from fcil_edge.inference.images import prepare
 from fcil_export.calibration import with_value_range

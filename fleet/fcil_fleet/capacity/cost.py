@@ -83,7 +83,7 @@ def idle_bytes_per_month() -> float:
     return beat * 30 * 86400 / _SETTINGS.heartbeat
 
 
-class _Training(NamedTuple):
+class _RoundCost(NamedTuple):
     """What a device pays for each round, how many are in it, and what the new head costs then."""
 
     rounds: list[tuple[Phase, float]]
@@ -143,7 +143,7 @@ def _train(
     floor: int,
     volunteers: float,
     link: LinkProfile,
-) -> _Training:
+) -> _RoundCost:
     """Run the method, with the first of `devices` in every round and the second in none."""
     member, listener = devices
     rounds: list[tuple[Phase, float]] = []
@@ -166,7 +166,7 @@ def _train(
         # Devices' updates are mostly independent, so their sum grows as the root of their number.
         step = resume(building, dict.fromkeys(map(str, range(math.isqrt(asked))), update))
     assert step is not None
-    return _Training(rounds, member.publish(step.head), listener.publish(step.head))
+    return _RoundCost(rounds, member.publish(step.head), listener.publish(step.head))
 
 
 def _counts(work: Workload, floor: int) -> np.ndarray:

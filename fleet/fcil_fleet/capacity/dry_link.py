@@ -46,12 +46,12 @@ class DryLink:
 
     def share(self, contribution: m.Contribute) -> Phase:
         self._member.outbox.unsent.append(contribution)
-        return self._exchange(self._device.handle(events.Taught(), 0))
+        return self._exchange(self._device.handle(events.SomethingTaught(), 0))
 
     def train(self, step: Round, update: Arrays) -> Phase:
         self._update, request = update, m.Train(0, step.head.model, step.recipe)
         asking = protocol.RoundRequest(step.index + 1, request, step.head, step.shapes)
-        return self._exchange([protocol.Send(self._aggregator.begin_round(asking).message)])
+        return self._exchange([protocol.SendAnswer(self._aggregator.begin_round(asking).message)])
 
     def publish(self, head: Head) -> Phase:
         """Close the task with this head, and have the device sync."""
@@ -70,13 +70,13 @@ class DryLink:
         up = down = trips = 0
         while waiting:
             match waiting.popleft():
-                case events.Send(message):
+                case events.SendRequest(message):
                     up, trips = up + wire_size(self._length(message), up=True, tls=True), trips + 1
                     waiting += aggregator.received(message, offer)
                 case events.AnswerRound(request):
                     update = m.Update(request.token, self._update)
                     waiting += device.handle(events.RoundAnswered(update), 0)
-                case protocol.Send(message):
+                case protocol.SendAnswer(message):
                     down += wire_size(self._length(message), up=False, tls=True)
                     waiting += device.handle(events.Received(message), 0)
                 case protocol.Admit():

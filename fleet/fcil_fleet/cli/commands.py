@@ -13,9 +13,9 @@ from fcil_proto.commands.display import print_table, progress_bars, size
 from fcil_proto.errors import InputError
 
 if TYPE_CHECKING:
-    from fcil_edge.datasets.splits import Dataset
+    from fcil_datasets.splits import Dataset
     from fcil_fleet.simulation.experiment import Experiment
-    from fcil_fleet.simulation.results import Result
+    from fcil_fleet.simulation.results import SimulationResult
 
 _PASSED_ON = (
     *("alpha", "order_seed", "floor", "upgrade_to", "upgrade_at", "upgrade_refine"),
@@ -40,7 +40,7 @@ def simulate(arguments: Namespace) -> None:
             bars.update(bar, description=stage, completed=done, total=total)
 
         material = ScenarioFeatures(experiments[0], running, report)
-        runs: list[Result] = []
+        runs: list[SimulationResult] = []
         for each in experiments:
             references = next((run.references for run in runs if run.seed == each.seed), None)
             runs.append(run_experiment(each, running, report, material, references))
@@ -123,7 +123,7 @@ def _fleets(
 
 
 def _dataset(arguments: Namespace) -> "Dataset":
-    from fcil_edge.datasets.splits import load_dataset, load_vectors
+    from fcil_datasets.splits import load_dataset, load_vectors
     from fcil_fleet.simulation import defaults
 
     path, by_site = arguments.data, arguments.split == "folders"

@@ -55,13 +55,13 @@ def _default_extractor() -> Path:
 
 
 async def _serve(fleet: "Fleet", *, open_tabs: bool) -> None:
-    from fcil_edge.service.server import Settings, serving, stop_signal
+    from fcil_edge.service.server import ServiceSettings, serving, stop_signal
 
     stop = stop_signal()
     async with contextlib.AsyncExitStack() as stack:
         services = {}
         for index, name in enumerate(_NAMES):
-            service = serving(fleet[index], fleet.device_state(index), Settings())
+            service = serving(fleet[index], fleet.device_state(index), ServiceSettings())
             services[name] = await stack.enter_async_context(service)
         links = {name: service.page_link() for name, service in services.items()}
         print(_next_steps(links, fleet.operator.page()), flush=True)

@@ -9,7 +9,7 @@ from fcil_proto.commands.display import print_table, printable
 from fcil_proto.commands.running import positive
 
 if TYPE_CHECKING:
-    from fcil_fleet.evaluation import HeadScore
+    from fcil_fleet.evaluation import HeadEvaluation
 
 _NAMED_MISSING = 10
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_class_scores(found.heads[0].classes)
 
 
-def _print_heads(scores: list["HeadScore"]) -> None:
+def _print_heads(scores: list["HeadEvaluation"]) -> None:
     from fcil_aggregator.commands.common import moment
 
     rows = [

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from fcil_backbone.hardware import Hardware
     from fcil_backbone.runs import progress_bars
-    from fcil_edge.datasets.splits import load_dataset
+    from fcil_datasets.splits import load_dataset
     from fcil_fleet.training.run import FederatedRun
 
     preset = options.chosen_preset(arguments)

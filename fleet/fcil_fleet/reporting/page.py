@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from fcil_fleet.reporting import plots, summary
 from fcil_fleet.reporting.class_scores import ClassScore, class_scores
-from fcil_fleet.simulation.results import ACCURACY_FIGURES, Result, by_method, spread
+from fcil_fleet.simulation.results import ACCURACY_FIGURES, SimulationResult, by_method, spread
 
 _MATRIX_CLASSES = 20
 """A confusion matrix of more classes than this cannot be read."""
@@ -36,7 +36,7 @@ class ClassResults(NamedTuple):
     matrix: dict[str, list[float]]
 
 
-def render_page(runs: list[Result], csv_files: dict[str, bytes]) -> str:
+def render_page(runs: list[SimulationResult], csv_files: dict[str, bytes]) -> str:
     methods = by_method(runs)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
@@ -63,7 +63,7 @@ def render_page(runs: list[Result], csv_files: dict[str, bytes]) -> str:
     )
 
 
-def _plots(runs: list[Result]) -> list[Plot]:
+def _plots(runs: list[SimulationResult]) -> list[Plot]:
     if all(len(run.not_learned) == len(run.class_names) for run in runs):
         return []
     figures = [_plot(plots.accuracy_by_bytes, runs)]
@@ -73,7 +73,7 @@ def _plots(runs: list[Result]) -> list[Plot]:
     return figures
 
 
-def _accuracy_table(runs: list[Result]) -> summary.Table:
+def _accuracy_table(runs: list[SimulationResult]) -> summary.ReportTable:
     def cell(values: dict[str, float]) -> str:
         mean, std = values["mean"], values["std"]
         return f"{mean:.2f} ± {std:.2f}" if std else f"{mean:.2f}"
@@ -83,10 +83,10 @@ def _accuracy_table(runs: list[Result]) -> summary.Table:
         [method, *(cell(figures[key]) for key in ACCURACY_FIGURES)]
         for method, figures in [*spread(runs).items(), *references]
     ]
-    return summary.Table(["Method", "Average (%)", "Final (%)", "Forgetting (points)"], rows)
+    return summary.ReportTable(["Method", "Average (%)", "Final (%)", "Forgetting (points)"], rows)
 
 
-def _class_results(runs: list[Result]) -> ClassResults:
+def _class_results(runs: list[SimulationResult]) -> ClassResults:
     names = runs[0].class_names
     confusion = summary.learned_confusion(runs)
     scores = class_scores(names, confusion)
@@ -103,7 +103,7 @@ def _most_confused(scores: list[ClassScore]) -> list[str]:
     return list(dict.fromkeys(name for pair in pairs for name in pair))[:_MATRIX_CLASSES]
 
 
-def _plot(draw: Callable[[list[Result]], Figure], runs: list[Result]) -> Plot:
+def _plot(draw: Callable[[list[SimulationResult]], Figure], runs: list[SimulationResult]) -> Plot:
     files = []
     for style in "default", "dark_background":
         with matplotlib.style.context([style, {"svg.fonttype": "none", "svg.hashsalt": "fcil"}]):

@@ -9,7 +9,7 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from fcil_fleet.simulation.results import Result, by_method, task_costs
+from fcil_fleet.simulation.results import SimulationResult, by_method, task_costs
 from fcil_learning.methods import METHOD_NAMES
 
 _COLOURS = list(TABLEAU_COLORS)
@@ -26,7 +26,7 @@ def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _by_method(runs: list[Result]) -> Iterator[tuple[str, str, list[Result]]]:
+def _by_method(runs: list[SimulationResult]) -> Iterator[tuple[str, str, list[SimulationResult]]]:
     """Yield each method with its colour and its runs.
 
     A built-in method has the same colour in every report.
@@ -37,7 +37,7 @@ def _by_method(runs: list[Result]) -> Iterator[tuple[str, str, list[Result]]]:
         yield method, colours[method], own
 
 
-def accuracy_by_task(runs: list[Result]) -> Figure:
+def accuracy_by_task(runs: list[SimulationResult]) -> Figure:
     figure, axes = _axes("Accuracy after each task", "Classes so far", "Accuracy (%)")
     for method, colour, own in _by_method(runs):
         classes = [task.classes for task in own[0].tasks]
@@ -50,7 +50,7 @@ def accuracy_by_task(runs: list[Result]) -> Figure:
     return figure
 
 
-def accuracy_by_bytes(runs: list[Result]) -> Figure:
+def accuracy_by_bytes(runs: list[SimulationResult]) -> Figure:
     stage, task = ("later", "a later task") if runs[0].tasks[1:] else ("first", "the task")
     figure, axes = _axes(
         "Accuracy against bytes", f"Bytes for one device in {task}", "Average accuracy (%)"
@@ -71,7 +71,7 @@ def accuracy_by_bytes(runs: list[Result]) -> Figure:
     return figure
 
 
-def forgetting(runs: list[Result]) -> Figure:
+def forgetting(runs: list[SimulationResult]) -> Figure:
     """Plot one method's accuracy on each task after each later one, averaged over its seeds."""
     title = f"{runs[0].title}: accuracy by task (%)"
     figure, axes = _axes(title, "Classes of task", "After task")

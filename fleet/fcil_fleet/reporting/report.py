@@ -6,11 +6,11 @@ import msgspec
 
 from fcil_fleet.reporting.page import render_page
 from fcil_fleet.reporting.spreadsheets import csv_files
-from fcil_fleet.simulation.results import Result, spread
+from fcil_fleet.simulation.results import SimulationResult, spread
 from fcil_proto.files import write_atomically
 
 
-def write_report(runs: list[Result], folder: Path) -> None:
+def write_report(runs: list[SimulationResult], folder: Path) -> None:
     """Write results.json, the CSV files and report.html into `folder`.
 
     The top level of results.json is the first run. With several, `runs` has them all.

@@ -11,10 +11,16 @@ from fcil_fleet.reporting.summary import (
     reference_rows,
     site_figures,
 )
-from fcil_fleet.simulation.results import Result, Site, TaskResult, by_method, reported
+from fcil_fleet.simulation.results import (
+    SimulatedTask,
+    SimulationResult,
+    SiteResult,
+    by_method,
+    reported,
+)
 
 
-def csv_files(runs: list[Result]) -> dict[str, bytes]:
+def csv_files(runs: list[SimulationResult]) -> dict[str, bytes]:
     """Return the content of each CSV file, by its name."""
     files = {
         "summary.csv": _summary(runs),
@@ -25,11 +31,11 @@ def csv_files(runs: list[Result]) -> dict[str, bytes]:
     }
     if sites := site_figures(runs):
         rows = ([name, *figures.values()] for name, figures in sites.items())
-        files["sites.csv"] = _csv(["site", *Site.__struct_fields__], rows)
+        files["sites.csv"] = _csv(["site", *SiteResult.__struct_fields__], rows)
     return files
 
 
-def _summary(runs: list[Result]) -> bytes:
+def _summary(runs: list[SimulationResult]) -> bytes:
     summary = reported(runs)
     keys = list(summary[runs[0].title])
     rows = [
@@ -42,8 +48,8 @@ def _summary(runs: list[Result]) -> bytes:
     return _csv(["method", "seeds", "conditions", *keys], rows)
 
 
-def _tasks(runs: list[Result]) -> bytes:
-    fields = [field for field in TaskResult.__struct_fields__ if field != "by_task"]
+def _tasks(runs: list[SimulationResult]) -> bytes:
+    fields = [field for field in SimulatedTask.__struct_fields__ if field != "by_task"]
     rows = (
         [run.title, run.seed, number, *(getattr(task, field) for field in fields)]
         for run in runs
@@ -52,7 +58,7 @@ def _tasks(runs: list[Result]) -> bytes:
     return _csv(["method", "seed", "task", *fields], rows)
 
 
-def _forgetting(runs: list[Result]) -> bytes:
+def _forgetting(runs: list[SimulationResult]) -> bytes:
     rows = (
         [run.title, run.seed, number, earlier, accuracy]
         for run in runs
@@ -62,7 +68,7 @@ def _forgetting(runs: list[Result]) -> bytes:
     return _csv(["method", "seed", "after_task", "classes_of_task", "accuracy"], rows)
 
 
-def _classes(runs: list[Result]) -> bytes:
+def _classes(runs: list[SimulationResult]) -> bytes:
     rows = []
     for run in runs:
         for score in learned_class_scores([run]):
@@ -72,7 +78,7 @@ def _classes(runs: list[Result]) -> bytes:
     return _csv(header, rows)
 
 
-def _confusion(runs: list[Result]) -> bytes:
+def _confusion(runs: list[SimulationResult]) -> bytes:
     rows = (
         [run.title, run.seed, true, predicted, count]
         for run in runs

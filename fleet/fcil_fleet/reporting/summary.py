@@ -13,8 +13,8 @@ from fcil_fleet.simulation.omissions import not_learned_notes
 from fcil_fleet.simulation.results import (
     ACCURACY_FIGURES,
     DOWNLOADS,
-    Result,
-    Site,
+    SimulationResult,
+    SiteResult,
     by_method,
     cost_key,
     over_seeds,
@@ -33,7 +33,7 @@ _REFERENCES = {"central": "all the data in one place", "alone": "each device alo
 _Show = Callable[[float], str]
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
@@ -49,7 +49,7 @@ class ReferenceRow(NamedTuple):
     figures: dict[str, dict[str, float]]
 
 
-def conditions_text(runs: list[Result]) -> str:
+def conditions_text(runs: list[SimulationResult]) -> str:
     """Describe the conditions that the runs share: `link lte-m; throttle; bursts of 10 frames`."""
     named = (
         (key.replace("_", " "), value)
@@ -60,12 +60,12 @@ def conditions_text(runs: list[Result]) -> str:
     return "; ".join(options + runs[0].teaching)
 
 
-def notes(runs: list[Result]) -> list[str]:
+def notes(runs: list[SimulationResult]) -> list[str]:
     """Return notes on what was not used, learned or scored.
 
     A note that holds for only some runs names them.
     """
-    holds_for: dict[str, list[Result]] = {}
+    holds_for: dict[str, list[SimulationResult]] = {}
     for run in runs:
         if note := " ".join(not_learned_notes(run.not_learned) + _missed_images_notes(run)):
             holds_for.setdefault(note, []).append(run)
@@ -75,7 +75,7 @@ def notes(runs: list[Result]) -> list[str]:
     ]
 
 
-def _missed_images_notes(run: Result) -> list[str]:
+def _missed_images_notes(run: SimulationResult) -> list[str]:
     scores = learned_class_scores([run])
     if not scores or not run.not_learned:
         return []
@@ -88,7 +88,7 @@ def _missed_images_notes(run: Result) -> list[str]:
     ]
 
 
-def _named(some: list[Result], runs: list[Result]) -> str:
+def _named(some: list[SimulationResult], runs: list[SimulationResult]) -> str:
     every = by_method(runs)
     return "; ".join(
         title
@@ -98,30 +98,30 @@ def _named(some: list[Result], runs: list[Result]) -> str:
     )
 
 
-def learned_confusion(runs: list[Result]) -> Ints:
+def learned_confusion(runs: list[SimulationResult]) -> Ints:
     """Add up the confusion matrices, taking each class's row from the runs that learned it."""
     is_learned = [[[name not in run.not_learned] for name in run.class_names] for run in runs]
     total: Ints = np.sum([run.confusion for run in runs], axis=0, where=is_learned)
     return total
 
 
-def learned_class_scores(runs: list[Result]) -> list[ClassScore]:
+def learned_class_scores(runs: list[SimulationResult]) -> list[ClassScore]:
     return class_scores(runs[0].class_names, learned_confusion(runs))
 
 
-def site_figures(runs: list[Result]) -> dict[str, dict[str, float]]:
-    """Return, for each named site alone, the fields of `Site` as means over the seeds."""
+def site_figures(runs: list[SimulationResult]) -> dict[str, dict[str, float]]:
+    """Return, for each named site alone, the fields of `SiteResult` as means over the seeds."""
     by_seed = {run.seed: run.references["alone"].sites for run in runs if run.references}
     return {
         name: {
             field: mean(getattr(sites[name], field) for sites in by_seed.values())
-            for field in Site.__struct_fields__
+            for field in SiteResult.__struct_fields__
         }
         for name in by_seed.get(runs[0].seed, ())
     }
 
 
-def site_table(runs: list[Result]) -> Table:
+def site_table(runs: list[SimulationResult]) -> ReportTable:
     """Return a table of each named site alone, with what each method adds to its final accuracy."""
     finals = {title: figures["final_accuracy"] for title, figures in reported(runs).items()}
     rows = [
@@ -131,10 +131,10 @@ def site_table(runs: list[Result]) -> Table:
         for name, own in site_figures(runs).items()
     ]
     gains = [f"Gain with {title}" for title in finals]
-    return Table(["Site", "Images", "Average alone", "Final alone", *gains], rows)
+    return ReportTable(["SiteResult", "Images", "Average alone", "Final alone", *gains], rows)
 
 
-def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
+def reference_rows(runs: list[SimulationResult]) -> list[ReferenceRow]:
     """Return the rows for all the data in one place and for each device alone, over the seeds."""
     by_seed = {run.seed: run.references for run in runs}.values()
     rows = []
@@ -153,7 +153,7 @@ def reference_rows(runs: list[Result]) -> list[ReferenceRow]:
     return rows
 
 
-def cost_table(runs: list[Result]) -> Table:
+def cost_table(runs: list[SimulationResult]) -> ReportTable:
     """Return a table of each method's costs in its first task and in a later one.
 
     `cost_notes` explains the figures.
@@ -169,10 +169,10 @@ def cost_table(runs: list[Result]) -> Table:
         for method, figures in reported(runs).items()
         for stage in task_costs(runs[0])
     ]
-    return Table(["Method", "Task", *(title for title, _ in columns.values())], rows)
+    return ReportTable(["Method", "Task", *(title for title, _ in columns.values())], rows)
 
 
-def cost_notes(runs: list[Result]) -> list[str]:
+def cost_notes(runs: list[SimulationResult]) -> list[str]:
     """Return notes on how to read the cost table, and on the downloads that are in no task."""
     first, found = runs[0], []
     over = ["later tasks"] * bool(first.tasks[1:]) + ["seeds"] * (len({r.seed for r in runs}) > 1)
@@ -189,7 +189,7 @@ def cost_notes(runs: list[Result]) -> list[str]:
     return found
 
 
-def task_table(run: Result) -> Table:
+def task_table(run: SimulationResult) -> ReportTable:
     times = _times(run)
     header = ["Task", "Classes", "Accuracy", "Rounds", "Up a device", "Down a device", "Busiest"]
     rows = [
@@ -199,13 +199,13 @@ def task_table(run: Result) -> Table:
         + [duration(getattr(task, field)) for field in times]
         for number, task in enumerate(run.tasks)
     ]
-    return Table([*header, *times.values()], rows)
+    return ReportTable([*header, *times.values()], rows)
 
 
 def _percent(accuracy: float) -> str:
     return "not scored" if math.isnan(accuracy) else f"{accuracy:.1f}"
 
 
-def _times(run: Result) -> dict[str, str]:
+def _times(run: SimulationResult) -> dict[str, str]:
     """Return the title of each kind of time that the run has, by its field."""
     return {field: title for field, title in _TIMES.items() if getattr(run.tasks[0], field)}

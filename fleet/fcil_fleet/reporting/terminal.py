@@ -2,13 +2,13 @@
 
 from fcil_fleet.reporting import summary
 from fcil_fleet.reporting.class_scores import print_class_scores
-from fcil_fleet.simulation.results import ACCURACY_FIGURES, Result
+from fcil_fleet.simulation.results import ACCURACY_FIGURES, SimulationResult
 from fcil_proto.commands.display import print_table, printable
 
 _WEAKEST_CLASSES = 5
 
 
-def print_runs(runs: list[Result]) -> None:
+def print_runs(runs: list[SimulationResult]) -> None:
     first = runs[0]
     setting = f"{first.dataset}, {first.scenario}, {first.devices} devices, {first.extractor}"
     print(printable(setting))
@@ -37,7 +37,7 @@ def print_runs(runs: list[Result]) -> None:
         print("", *map(printable, notes), sep="\n")
 
 
-def _print_weakest_classes(run: Result) -> None:
+def _print_weakest_classes(run: SimulationResult) -> None:
     scores = summary.learned_class_scores([run])
     if weakest := [score for score in scores[:_WEAKEST_CLASSES] if score.taken_for]:
         print("\nThe weakest classes after the last task:")

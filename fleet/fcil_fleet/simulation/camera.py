@@ -17,7 +17,7 @@ _SITE_BLUR = 0.015
 
 
 @dataclass(frozen=True)
-class Camera:
+class SimulatedCamera:
     """A camera, as the most that its frames of one scene differ by.
 
     The amounts are shares of the side or of the brightness, and `turn` is in radians.
@@ -42,9 +42,9 @@ class Camera:
         return as_pixels(lit + rng.normal(0, _NOISE_LEVELS, picture.shape))
 
 
-FIXED = Camera()
-TREMOR = Camera(shift=0.012)
-HAND_HELD = Camera(shift=0.04, turn=0.035, zoom=0.03, flicker=0.05)
+FIXED = SimulatedCamera()
+TREMOR = SimulatedCamera(shift=0.012)
+HAND_HELD = SimulatedCamera(shift=0.04, turn=0.035, zoom=0.03, flicker=0.05)
 
 
 def at_dim_site(picture: Pixels) -> Pixels:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fcil_edge.datasets.splits import Dataset, Split
+from fcil_datasets.splits import Dataset, Split
 from fcil_edge.inference.images import fingerprint
 from fcil_fleet.simulation.cache import cache_folder
 from fcil_learning.evaluation.scenario import Scenario

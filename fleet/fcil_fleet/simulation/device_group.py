@@ -34,7 +34,7 @@ class TaskFeatures:
 
 
 @dataclass(frozen=True)
-class Usage:
+class DeviceUsage:
     traffic: Traffic
     cpu_seconds: float
 
@@ -122,9 +122,9 @@ class DeviceGroup:
     def spaces(self) -> dict[int, str]:
         return {number: device.extractor().info.space for number, device in self._devices.items()}
 
-    def usage(self) -> dict[int, Usage]:
+    def usage(self) -> dict[int, DeviceUsage]:
         return {
-            number: Usage(device.traffic, device.cpu_seconds + self._learning[number])
+            number: DeviceUsage(device.traffic, device.cpu_seconds + self._learning[number])
             for number, device in self._devices.items()
         }
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fcil_edge.datasets.splits import Dataset
+from fcil_datasets.splits import Dataset
 from fcil_fleet.simulation.conditions import Teaching
-from fcil_fleet.simulation.results import Result
+from fcil_fleet.simulation.results import SimulationResult
 from fcil_fleet.testing.in_process import is_masked
 from fcil_fleet.testing.links import LinkProfile
 from fcil_learning.evaluation.scenario import Scenario
@@ -14,7 +14,7 @@ from fcil_learning.methods import DEFAULT_METHOD, method_named
 from fcil_learning.methods.registry import MASKED_METHOD
 from fcil_proto.errors import InputError
 
-_RESULT_FIELDS = frozenset(Result.__struct_fields__)
+_RESULT_FIELDS = frozenset(SimulationResult.__struct_fields__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class Experiment:
             )
 
     def conditions(self) -> dict[str, Any]:
-        """Return the split, and each given option or setting that has no field in `Result`."""
+        """Return the split, and each given option or setting that the result has no field for."""
         found: dict[str, Any] = {"train_images": len(self.dataset.train)}
         found |= {"split": "by site"} if self.dataset.sites else {"alpha": self.alpha}
         apart = {*_RESULT_FIELDS, "settings", "teaching"}

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fcil_fleet.simulation.results import ACCURACY_FIGURES, Reference, Site
+from fcil_fleet.simulation.results import ACCURACY_FIGURES, Reference, SiteResult
 from fcil_fleet.simulation.scoring import accuracy_figures, score_by_task
-from fcil_learning.evaluation.metrics import Score
+from fcil_learning.evaluation.metrics import TaskScore
 from fcil_learning.heads.scaling import Scaling, standardised
-from fcil_learning.heads.statistics import Pool, groups_to_keep, summarise
+from fcil_learning.heads.statistics import StatisticsPool, groups_to_keep, summarise
 from fcil_learning.methods.base import Job
 from fcil_learning.methods.prototypes import HeadTraining
 from fcil_proto.arrays import Floats, Ints
@@ -49,13 +49,13 @@ def reference_results(
     """
     seen = transform(test.features, kind)
 
-    def scores(rows: Ints) -> list[Score]:
+    def scores(rows: Ints) -> list[TaskScore]:
         return _scores(*_logits(train, rows, seen, kind), test.labels, sizes)
 
     each = [scores(rows) for rows in (owned if sites else _sample(owned, train.features.size))]
     alone = _mean(each)
     for name, rows, own in zip(sites, owned, each, strict=False):
-        alone.sites[name] = Site(len(rows), **accuracy_figures(own))
+        alone.sites[name] = SiteResult(len(rows), **accuracy_figures(own))
     return {"central": _mean([scores(np.concatenate(owned))]), "alone": alone}
 
 
@@ -82,12 +82,14 @@ def _logits(train: Labelled, rows: Ints, seen: Floats, kind: Transform) -> tuple
         views = standardised(transform(train.features[own], kind), scaling)
         ones = np.ones(len(own), np.float32)
         classes[label] = summarise(views, ones, [""] * len(own), defend=False, keep=keep)
-    known = Pool(seen.shape[1], defend=False).statistics(classes, {c: str(c) for c in classes})
+    known = StatisticsPool(seen.shape[1], defend=False).statistics(
+        classes, {c: str(c) for c in classes}
+    )
     head = HeadTraining(Job(known, "", kind), prototype_bits=32, exact=True).without_rounds()
     return np.array(known.ids), standardised(seen, scaling) @ head.weights.T + head.bias
 
 
-def _scores(classes: Ints, logits: Floats, truth: Ints, sizes: Sequence[int]) -> list[Score]:
+def _scores(classes: Ints, logits: Floats, truth: Ints, sizes: Sequence[int]) -> list[TaskScore]:
     scores = []
     for task, end in enumerate(np.cumsum(sizes)):
         is_seen, is_known = truth < end, classes < end
@@ -98,7 +100,7 @@ def _scores(classes: Ints, logits: Floats, truth: Ints, sizes: Sequence[int]) ->
     return scores
 
 
-def _mean(learners: list[list[Score]]) -> Reference:
+def _mean(learners: list[list[TaskScore]]) -> Reference:
     figures = [accuracy_figures(scores) for scores in learners]
     means: dict[str, Any] = {key: fmean(each[key] for each in figures) for key in ACCURACY_FIGURES}
     return Reference(

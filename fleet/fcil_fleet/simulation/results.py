@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fcil_fleet.simulation.device_group import Usage
+from fcil_fleet.simulation.device_group import DeviceUsage
 from fcil_fleet.testing.links import LinkProfile, Phase, task_seconds
 from fcil_proto.meter import Bytes
 
 ACCURACY_FIGURES = ("average_accuracy", "final_accuracy", "average_forgetting")
 DOWNLOADS = {"extractor": "the extractor", "upgrade": "the new extractor"}
-"""What a report calls each file, by how its fields of `Result` start."""
+"""What a report calls each file, by how its fields of `SimulationResult` start."""
 _WORST_CASES = ("bytes_busiest_device", "modelled_seconds", "measured_seconds")
 
 
-class TaskResult(msgspec.Struct, omit_defaults=True):
+class SimulatedTask(msgspec.Struct, omit_defaults=True):
     """The results of one task.
 
     Accuracies are in percent. Bytes are those on the socket, averaged over all devices.
@@ -38,7 +38,7 @@ class TaskResult(msgspec.Struct, omit_defaults=True):
         return self.bytes_up_per_device + self.bytes_down_per_device
 
 
-class Site(msgspec.Struct):
+class SiteResult(msgspec.Struct):
     """A named device that learns only its own images, and is tested on all classes."""
 
     train_images: int
@@ -58,10 +58,10 @@ class Reference(msgspec.Struct, omit_defaults=True):
     average_forgetting: float
     accuracy: list[float]
     learners: int
-    sites: dict[str, Site] = {}
+    sites: dict[str, SiteResult] = {}
 
 
-class Result(msgspec.Struct):
+class SimulationResult(msgspec.Struct):
     """The results of one simulated run.
 
     The accuracies, `calibration_error` and `unknown_auroc` are percentages. `conditions` holds the
@@ -81,7 +81,7 @@ class Result(msgspec.Struct):
     extractor_download_bytes: int
     calibration_error: float
     unknown_auroc: float | None
-    tasks: list[TaskResult]
+    tasks: list[SimulatedTask]
     class_names: list[str]
     confusion: list[list[int]]
     teaching: list[str] = []
@@ -130,7 +130,7 @@ class TaskCost(NamedTuple):
     measured_seconds: float | None
 
 
-def task_costs(run: Result) -> dict[str, TaskCost]:
+def task_costs(run: SimulationResult) -> dict[str, TaskCost]:
     """Return the cost of the `first` task and, if there are more, of a `later` one."""
     return {
         stage: TaskCost(
@@ -144,13 +144,13 @@ def task_costs(run: Result) -> dict[str, TaskCost]:
     }
 
 
-def by_method(runs: list[Result]) -> dict[str, list[Result]]:
+def by_method(runs: list[SimulationResult]) -> dict[str, list[SimulationResult]]:
     """Group the runs by their title."""
     titles = dict.fromkeys(run.title for run in runs)
     return {title: [run for run in runs if run.title == title] for title in titles}
 
 
-def spread(runs: list[Result]) -> dict[str, dict[str, dict[str, float]]]:
+def spread(runs: list[SimulationResult]) -> dict[str, dict[str, dict[str, float]]]:
     """Return, for each title, the `mean`, the `std` and the `max` of each figure over its seeds."""
     summary = {}
     for title, own in by_method(runs).items():
@@ -163,7 +163,7 @@ def over_seeds(values: list[float]) -> dict[str, float]:
     return {"mean": fmean(values), "std": pstdev(values), "max": float(max(values))}
 
 
-def reported(runs: list[Result]) -> dict[str, dict[str, float]]:
+def reported(runs: list[SimulationResult]) -> dict[str, dict[str, float]]:
     """Return one value for each figure of `spread`.
 
     The value is the worst over the seeds for a figure that is budgeted by, and otherwise the mean.
@@ -182,7 +182,7 @@ def cost_key(field: str, stage: str) -> str:
     return f"{field}_per_{stage}_task"
 
 
-def _figures(run: Result) -> dict[str, float]:
+def _figures(run: SimulationResult) -> dict[str, float]:
     figures = {key: getattr(run, key) for key in ACCURACY_FIGURES}
     for stage, cost in task_costs(run).items():
         figures |= {cost_key(field, stage): value for field, value in cost._asdict().items()}
@@ -193,7 +193,12 @@ def _figures(run: Result) -> dict[str, float]:
 
 def modelled_seconds(
     link: LinkProfile,
-    marks: tuple[dict[int, Usage], dict[int, Usage], dict[int, Usage], dict[int, Usage]],
+    marks: tuple[
+        dict[int, DeviceUsage],
+        dict[int, DeviceUsage],
+        dict[int, DeviceUsage],
+        dict[int, DeviceUsage],
+    ],
     rounds: int,
     slowdowns: list[float],
     extraction: list[float],
@@ -211,7 +216,7 @@ def modelled_seconds(
     return task_seconds(link, sharing, a_round, rounds, pulling)
 
 
-def _phase(before: Usage, after: Usage, slowdown: float, extra: float = 0) -> Phase:
+def _phase(before: DeviceUsage, after: DeviceUsage, slowdown: float, extra: float = 0) -> Phase:
     moved: Bytes = after.traffic.total - before.traffic.total
     trips = sum(
         after.traffic.messages.get(kind, 0) - before.traffic.messages.get(kind, 0)

@@ -17,15 +17,21 @@ from threadpoolctl import threadpool_limits
 from fcil_edge.device import FLOOR, Device
 from fcil_fleet.simulation import scoring
 from fcil_fleet.simulation.conditions import Lessons, chosen
-from fcil_fleet.simulation.device_group import TaskFeatures, Usage
+from fcil_fleet.simulation.device_group import DeviceUsage, TaskFeatures
 from fcil_fleet.simulation.engines import Local
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.omissions import why_not_learned
 from fcil_fleet.simulation.references import Labelled, reference_results
-from fcil_fleet.simulation.results import Download, Reference, Result, TaskResult, modelled_seconds
+from fcil_fleet.simulation.results import (
+    Download,
+    Reference,
+    SimulatedTask,
+    SimulationResult,
+    modelled_seconds,
+)
 from fcil_fleet.simulation.scenario_features import VECTORS, Report, ScenarioFeatures
 from fcil_fleet.testing.in_process import InProcessAggregator, InProcessHelper, is_masked
-from fcil_learning.evaluation.metrics import Score, calibration_error
+from fcil_learning.evaluation.metrics import TaskScore, calibration_error
 from fcil_learning.evaluation.scenario import dirichlet_split, site_split
 from fcil_learning.masking import whitening
 from fcil_learning.methods import method_named
@@ -51,7 +57,7 @@ def simulate(
     report: Report = lambda stage, done, total: None,
     material: ScenarioFeatures | None = None,
     references: dict[str, Reference] | None = None,
-) -> Result:
+) -> SimulationResult:
     """Run an experiment on a simulated fleet, and return its results.
 
     `references` are worked out unless given. Runs that differ only in method share them.
@@ -151,7 +157,7 @@ class Run:
             for own in self._members
         ]
         stack.callback(self._call, "close")
-        self._tasks: list[TaskResult] = []
+        self._tasks: list[SimulatedTask] = []
         self._auroc: float | None = None
         self.cpu_seconds: list[float] = []
         """The mean CPU time of a device in each task, extraction apart."""
@@ -170,7 +176,7 @@ class Run:
         experiment, material, host = self._experiment, self._material, self.host
         first = sum(map(len, material.tasks[:task]))
         end = first + len(material.tasks[task])
-        start: dict[int, Usage] = self._call("usage")
+        start: dict[int, DeviceUsage] = self._call("usage")
         absent = np.flatnonzero(self._rng.random(experiment.devices) < experiment.dropout)
         self._call("set_absent", set(absent.tolist()))
         if experiment.upgrade_to and task == experiment.upgrade_at:
@@ -188,7 +194,7 @@ class Run:
         elapsed, pulled = time.monotonic() - began, self._call("usage")
         moved = [pulled[n].traffic.total - start[n].traffic.total for n in start]
         self.cpu_seconds.append(fmean(pulled[n].cpu_seconds - start[n].cpu_seconds for n in start))
-        result = TaskResult(
+        result = SimulatedTask(
             *self._score(task, end),
             fmean(count.up for count in moved),
             fmean(count.down for count in moved),
@@ -223,7 +229,7 @@ class Run:
         self._engine.call(self._groups, "learn", own)
         return [len(given[n].labels) if n in given else 0 for n in range(len(self._owned))]
 
-    def _score(self, task: int, end: int) -> Score:
+    def _score(self, task: int, end: int) -> TaskScore:
         material = self._material
         self._observer.sync(_SECONDS)
         head, is_seen = self._observer.head, material.test_labels < end
@@ -266,14 +272,16 @@ class Run:
             name: why_not_learned(name, devices, self._floor, self._experiment) for name in missing
         }
 
-    def result(self) -> Result:
+    def result(self) -> SimulationResult:
         experiment, names, tasks = self._experiment, self._material.names, self._tasks
-        figures = scoring.accuracy_figures([Score(t.classes, t.accuracy, t.by_task) for t in tasks])
+        figures = scoring.accuracy_figures(
+            [TaskScore(t.classes, t.accuracy, t.by_task) for t in tasks]
+        )
         first, both = self._first_download, self._downloaded()
         upgrade = Download(both.moved - first.moved, both.trips - first.trips)
         confusion = np.zeros((len(names), len(names) + 1), int)
         np.add.at(confusion, (self._truth, self._guesses.classes), 1)
-        return Result(
+        return SimulationResult(
             method=experiment.method,
             seed=experiment.seed,
             dataset=experiment.dataset.name,

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.teaching.tables import listed
 from fcil_fleet.simulation.cache import cached_features

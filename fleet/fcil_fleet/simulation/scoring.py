@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from fcil_learning.evaluation.metrics import Score, auroc, summary, task_score
+from fcil_learning.evaluation.metrics import TaskScore, auroc, summary, task_score
 from fcil_learning.predicting.classifier import Classifier
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.head import Head
@@ -32,7 +32,7 @@ def guess(head: Head | None, features: Floats, names: list[str]) -> Guesses:
     return Guesses(rows[best], scores)
 
 
-def score_by_task(truth: Ints, guesses: Ints, sizes: Sequence[int]) -> Score:
+def score_by_task(truth: Ints, guesses: Ints, sizes: Sequence[int]) -> TaskScore:
     """Score guesses on the test images of tasks that have these `sizes`.
 
     Classes are numbered in the tasks' order. An accuracy over no test image is NaN.
@@ -41,10 +41,10 @@ def score_by_task(truth: Ints, guesses: Ints, sizes: Sequence[int]) -> Score:
     hits, images = (np.bincount(tasks, each, len(sizes)) for each in (guesses == truth, None))
     score = task_score(sum(sizes), hits.tolist(), images.tolist())
     by_task = np.where(images, score.by_task, math.nan).tolist()
-    return Score(score.classes, score.accuracy if len(truth) else math.nan, by_task)
+    return TaskScore(score.classes, score.accuracy if len(truth) else math.nan, by_task)
 
 
-def accuracy_figures(scores: Sequence[Score]) -> dict[str, float]:
+def accuracy_figures(scores: Sequence[TaskScore]) -> dict[str, float]:
     """Return the figures of `summary`, with the accuracies that are NaN left out of its means."""
     last, earlier = scores[-1], len(scores) - 1
     # With 0 for NaN, a task that has no test images adds nothing to the sum of the falls.

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from fcil_aggregator.admin.status import Status
+from fcil_aggregator.admin.status import FleetStatus
 from fcil_edge.device import Device
 from fcil_edge.inference.extractor import Extractor
 from fcil_edge.inference.images import Pixels
@@ -196,7 +196,7 @@ class Fleet:
             if wire.state == "up" and options["name"] not in revoked and device.has_fleet
         ]
 
-    def status(self) -> Status:
+    def status(self) -> FleetStatus:
         """Return what `aggregator status` shows."""
         return self._host.status()
 

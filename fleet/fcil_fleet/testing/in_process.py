@@ -54,7 +54,7 @@ class InProcessAggregator:
             self._loop.run(wake())
             self.operator.await_head(timeout, self.aggregator.raise_method_failure)
 
-    def status(self) -> status.Status:
+    def status(self) -> status.FleetStatus:
         with self.operator.database.snapshot() as db:
             return status.read(db)
 

@@ -11,7 +11,7 @@ import numpy as np
 from fcil_aggregator.admin.network_training import train_network
 from fcil_backbone.federated import FleetNetwork, Trainer, rounds_done
 from fcil_backbone.hardware import Hardware
-from fcil_edge.datasets.splits import Split
+from fcil_datasets.splits import Split
 from fcil_fleet.testing.fleet import Fleet
 from fcil_proto.errors import InputError
 from fcil_proto.files import raise_descriptor_limit, write_atomically
@@ -21,7 +21,7 @@ _PATIENT = {"heartbeat": 3600, "network_deadline": 1e6}
 
 
 @dataclass
-class _Round:
+class _SharedRound:
     """What the devices of the current round have in common."""
 
     devices: int
@@ -38,7 +38,7 @@ class _SimulatedTrainer:
     """
 
     trainer: Trainer
-    current: _Round
+    current: _SharedRound
 
     def train(
         self, arrays: dict[str, np.ndarray], recipe: Mapping[str, str], **when: int
@@ -74,7 +74,7 @@ def train_task(
     """Train on a device for each of `shares`, going on from `checkpoint` if that exists."""
     if checkpoint.exists() and rounds_done(checkpoint) >= rounds:
         return FleetNetwork.read(checkpoint)
-    current = _Round(len(shares))
+    current = _SharedRound(len(shares))
     # As in the paper, no device has too few images to take part.
     trainers = [_SimulatedTrainer(Trainer(own, hardware, min_images=1), current) for own in shares]
     raise_descriptor_limit()

@@ -17,12 +17,12 @@ from fcil_backbone.presets import FEDPROX_MU
 from fcil_backbone.runs import Report, describe, locked_run_folder, plan, require_same, write_json
 from fcil_backbone.scoring import score
 from fcil_backbone.settings import Federation, Recipe, Study
-from fcil_edge.datasets.splits import Dataset
+from fcil_datasets.splits import Dataset
 from fcil_fleet.simulation.experiment import Experiment
 from fcil_fleet.simulation.run import simulate
 from fcil_fleet.simulation.scoring import accuracy_figures
 from fcil_fleet.training.rounds import train_task
-from fcil_learning.evaluation.metrics import Score, summary
+from fcil_learning.evaluation.metrics import TaskScore, summary
 from fcil_learning.evaluation.scenario import Scenario, dirichlet_split
 from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
@@ -143,7 +143,7 @@ class FederatedRun:
             settings={"rounds": rounds} if rounds else {},
         )
         result = simulate(experiment, report=report, references={})
-        scores = [Score(task.classes, task.accuracy, task.by_task) for task in result.tasks]
+        scores = [TaskScore(task.classes, task.accuracy, task.by_task) for task in result.tasks]
         # msgspec writes an accuracy over no test image, which is NaN, as null.
         figures = msgspec.json.encode(summary(scores) | accuracy_figures(scores))
         return dict(json.loads(figures))
@@ -178,6 +178,6 @@ class FederatedRun:
             progress=lambda done: report(f"network-{name}, task {task}", done, rounds),
         )
 
-    def _score(self, task: int, trained: FleetNetwork) -> Score:
+    def _score(self, task: int, trained: FleetNetwork) -> TaskScore:
         seen = self.tasks[: task + 1]
         return score(trained.network, self.data.test, seen, self.recipe.size, self.hardware)

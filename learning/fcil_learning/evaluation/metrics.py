@@ -11,7 +11,7 @@ from fcil_proto.arrays import Floats
 _BINS = 15
 
 
-class Score(NamedTuple):
+class TaskScore(NamedTuple):
     """Top-1 accuracy after a task, in percent: over all classes so far, and over each task's."""
 
     classes: int
@@ -19,13 +19,13 @@ class Score(NamedTuple):
     by_task: list[float]
 
 
-def task_score(classes: int, right: Sequence[float], images: Sequence[int]) -> Score:
+def task_score(classes: int, right: Sequence[float], images: Sequence[int]) -> TaskScore:
     """Return the score, given each task's number of test images and how many were named rightly."""
     by_task = [100 * hits / max(count, 1) for hits, count in zip(right, images, strict=True)]
-    return Score(classes, 100 * sum(right) / max(sum(images), 1), by_task)
+    return TaskScore(classes, 100 * sum(right) / max(sum(images), 1), by_task)
 
 
-def summary(scores: list[Score]) -> dict[str, Any]:
+def summary(scores: list[TaskScore]) -> dict[str, Any]:
     """Return the average accuracy, forgetting and final accuracy, as a simulation names them.
 
     The first two are FCLPF eq. 7 and 8, and the last is FCS's.

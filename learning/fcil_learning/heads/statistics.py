@@ -186,11 +186,11 @@ class _Term(NamedTuple):
         return other is not None and self.summary is other.summary and self[1:] == other[1:]
 
 
-class Pool:
+class StatisticsPool:
     """A maker of `Statistics`, whose cost follows the classes that changed since its last call.
 
     The scatter is kept as whole numbers, so taking a class out leaves no trace of it, and a new
-    `Pool` gives the same result to the last bit. That result is good until the next call.
+    `StatisticsPool` gives the same result to the last bit. That result is good until the next call.
     """
 
     def __init__(self, features: int, *, defend: bool) -> None:
@@ -295,5 +295,5 @@ def statistics_of(groups: Mapping[str, tuple[Floats, Floats]]) -> Statistics:
         class_id: summarise(means, sizes, [""] * len(sizes), defend=False, keep=keep)
         for class_id, (means, sizes) in enumerate(groups.values())
     }
-    pool = Pool(len(classes[0].mean), defend=False)
+    pool = StatisticsPool(len(classes[0].mean), defend=False)
     return pool.statistics(classes, dict(zip(count(), groups)))

@@ -22,31 +22,31 @@ Taking one piece back withdraws its batch whole, so this bounds what that costs 
 """
 
 
-class Waiting(NamedTuple):
+class WaitingPiece(NamedTuple):
     owner: Hashable
     views: int
     floor: int
 
 
 @dataclass
-class _Batch:
+class _GrowingBatch:
     least_views: int
     positions: list[int] = field(default_factory=list)
     owners: set[Hashable] = field(default_factory=set)
     views: int = 0
     floor: int = 0
 
-    def has_room_for(self, piece: Waiting) -> bool:
+    def has_room_for(self, piece: WaitingPiece) -> bool:
         is_short = len(self.positions) < limits.BATCH_PIECES
         return is_short and self.views + piece.views <= limits.GROUP_VIEWS
 
-    def add(self, position: int, piece: Waiting) -> None:
+    def add(self, position: int, piece: WaitingPiece) -> None:
         self.positions.append(position)
         self.owners.add(piece.owner)
         self.views += piece.views
         self.floor = max(self.floor, piece.floor)
 
-    def drop_largest(self, pieces: Sequence[Waiting]) -> None:
+    def drop_largest(self, pieces: Sequence[WaitingPiece]) -> None:
         kept = sorted(self.positions, key=lambda position: pieces[position].views)[:-1]
         self.positions, self.owners, self.views, self.floor = [], set(), 0, 0
         for position in kept:
@@ -57,7 +57,7 @@ class _Batch:
 
 
 def plan_batches(
-    pieces: Sequence[Waiting], views: int, devices: int, *, large: bool = False
+    pieces: Sequence[WaitingPiece], views: int, devices: int, *, large: bool = False
 ) -> list[list[int]]:
     """Choose disjoint batches among pieces of one kind, and return each one's positions.
 
@@ -67,10 +67,10 @@ def plan_batches(
     that allows or, with `large`, as large, since noise is added once for each.
     """
     owners = _Owners(pieces, views)
-    batches: list[_Batch] = []
+    batches: list[_GrowingBatch] = []
     left_over: list[int] = []
     while owners:
-        batch = _Batch(views)
+        batch = _GrowingBatch(views)
         for position in owners.in_turn():
             has_room = batch.has_room_for(pieces[position])
             if not has_room and batch.is_enough(devices):
@@ -92,7 +92,7 @@ def plan_batches(
 class _Owners:
     """Each owner's pieces. Those with the highest floor go first, and then those with the most."""
 
-    def __init__(self, pieces: Sequence[Waiting], views: int) -> None:
+    def __init__(self, pieces: Sequence[WaitingPiece], views: int) -> None:
         self._pieces, self._views = pieces, views
         by_owner: defaultdict[Hashable, list[int]] = defaultdict(list)
         for position in _within_reach(pieces):
@@ -120,7 +120,7 @@ class _Owners:
         self._served = []
 
 
-def _within_reach(pieces: Sequence[Waiting]) -> list[int]:
+def _within_reach(pieces: Sequence[WaitingPiece]) -> list[int]:
     """Return the positions of the pieces whose floor can be reached, lowest floor first.
 
     A floor cannot be reached if it is more than the remaining pieces add up to.
@@ -133,14 +133,14 @@ def _within_reach(pieces: Sequence[Waiting]) -> list[int]:
 
 
 def _share_out(
-    left_over: list[int], pieces: Sequence[Waiting], batches: list[_Batch], growth: int
+    left_over: list[int], pieces: Sequence[WaitingPiece], batches: list[_GrowingBatch], growth: int
 ) -> None:
     """Add left-over pieces to the batches.
 
     A piece goes to a batch that its owner is in already, if any, so that the owner can spoil no
     more batches.
     """
-    hosts: defaultdict[Hashable, deque[_Batch]] = defaultdict(deque)
+    hosts: defaultdict[Hashable, deque[_GrowingBatch]] = defaultdict(deque)
     for batch in batches:
         for owner in batch.owners:
             hosts[owner].append(batch)
@@ -153,7 +153,9 @@ def _share_out(
                 break
 
 
-def _next_with_room(hosts: deque[_Batch], piece: Waiting, growth: int) -> _Batch | None:
+def _next_with_room(
+    hosts: deque[_GrowingBatch], piece: WaitingPiece, growth: int
+) -> _GrowingBatch | None:
     """Return the next batch in turn that has room for `piece`, or None.
 
     A batch that is too full for a piece is offered no more.

@@ -60,7 +60,7 @@ class FedAvg(Method):
         shapes: Shapes = {"weights": known.means.shape, "bias": (len(known.ids),)}
         rounds = (options.rounds or _ROUNDS) if job.has_rounds else 0
         for index in range(rounds):
-            steps = sgd.Steps(
+            steps = sgd.SgdRecipe(
                 epochs=options.epochs,
                 batch=_FIRST_BATCH if job.is_first else _LATER_BATCH,
                 rate=rate(index, rounds),
@@ -78,7 +78,7 @@ class FedAvg(Method):
         return Outcome(head, rounds=rounds)
 
     def answer(self, recipe: Recipe, head: Head, examples: Examples, floor: int) -> Arrays:
-        steps = msgspec.convert(recipe, sgd.Steps)
+        steps = msgspec.convert(recipe, sgd.SgdRecipe)
         prototypes = head.prototypes if self.uses_pseudo_features else None
         features = np.vstack(list(examples.pages))
         data = TrainingSet(features, examples.labels, prototypes, steps.components)

@@ -34,7 +34,7 @@ class ClassGroups(NamedTuple):
         return ClassGroups(self.means[rows], self.views[rows], devices, self.tasks[rows])
 
 
-class Batch(NamedTuple):
+class DeviceViews(NamedTuple):
     """What one device taught of a class, in one task or in several. It is not a masked batch."""
 
     device: str
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     mean: Mean
 
 
-class Site(NamedTuple):
+class SiteOffset(NamedTuple):
     """A device's squared distance from the centre, beyond chance, and the views behind that."""
 
     distance: float
@@ -57,9 +57,9 @@ class ClassModel:
     noise: Noise | None
     tasks: list[int]
     """The tasks in which the class was taught, oldest first."""
-    sites: dict[str, Site]
+    sites: dict[str, SiteOffset]
     """Each device's distance from the centre, by the device's id."""
-    suspects: list[Batch]
+    suspects: list[DeviceViews]
     """The batches further from the centre than chance, but for changes that devices agree on."""
 
 
@@ -72,13 +72,15 @@ def fit(groups: ClassGroups, vouched: Container[tuple[str, int]] = ()) -> ClassM
     `vouched` has the devices and tasks that the operator has accepted. What such a device teaches
     that is like those is no suspect either.
     """
-    layout = _Layout(groups)
+    layout = _ClassLayout(groups)
     centre, noise, batches = layout.centre, layout.noise, layout.batches
     taught = np.unique(groups.tasks).tolist()
     if noise is None:
-        return ClassModel(centre, None, taught, {groups.devices[0]: Site(0, centre.views)}, [])
+        return ClassModel(
+            centre, None, taught, {groups.devices[0]: SiteOffset(0, centre.views)}, []
+        )
 
-    def is_nearer(batch: Batch, other: Batch) -> bool:
+    def is_nearer(batch: DeviceViews, other: DeviceViews) -> bool:
         return noise.distance(batch.mean, other.mean) < noise.distance(batch.mean, centre)
 
     changes = layout.changes()
@@ -96,7 +98,7 @@ def fit(groups: ClassGroups, vouched: Container[tuple[str, int]] = ()) -> ClassM
         suspects = [b for b in suspects if b.device != sure.device or not is_nearer(b, sure)]
     suspects.sort(key=lambda batch: -batch.mean.views)
     sites = {
-        device: Site(noise.distance(own.mean, centre), own.mean.views)
+        device: SiteOffset(noise.distance(own.mean, centre), own.mean.views)
         for device, own in layout.accounts.items()
     }
     return ClassModel(centre, noise, taught, sites, suspects[:_MOST_COMPARED])
@@ -111,7 +113,7 @@ def believed_views(groups: ClassGroups) -> Floats:
     """
     if len(set(groups.devices)) < LEAST_VOTERS:
         return groups.views
-    layout = _Layout(groups)
+    layout = _ClassLayout(groups)
     offsets = groups.means - layout.centre.vector
     for index, place in layout.changes().items():
         rows = layout.batch_of == index
@@ -133,7 +135,7 @@ def believed_views(groups: ClassGroups) -> Floats:
     return np.asarray(views * (believed / claims)[owners], np.float32)
 
 
-class _Layout:
+class _ClassLayout:
     """A class's groups by batch and by device, and the centre that follows from those."""
 
     def __init__(self, groups: ClassGroups) -> None:
@@ -142,10 +144,10 @@ class _Layout:
         self.noise = noise = noises.measure(groups.means, groups.views, self.owners, self.batch_of)
         means = _means_by(self.batch_of, groups.means, groups.views)
         self.batches = [
-            Batch(device, (task,), mean)
+            DeviceViews(device, (task,), mean)
             for (device, task), mean in zip(dict.fromkeys(keys), means, strict=True)
         ]
-        self.by_device: dict[str, list[Batch]] = defaultdict(list)
+        self.by_device: dict[str, list[DeviceViews]] = defaultdict(list)
         for batch in self.batches:
             self.by_device[batch.device].append(batch)
         self.accounts = {device: _account(own, noise) for device, own in self.by_device.items()}
@@ -190,7 +192,7 @@ class _Layout:
         return {self.apart[row]: places[row] / supporters[row] for row in agreed}
 
 
-def _account(batches: list[Batch], noise: Noise | None) -> Batch:
+def _account(batches: list[DeviceViews], noise: Noise | None) -> DeviceViews:
     """Merge batches into what they say of their class: the first task, and later ones that fit."""
     ordered = sorted(batches, key=lambda batch: batch.tasks)
     taken: list[int] = []
@@ -205,7 +207,7 @@ def _account(batches: list[Batch], noise: Noise | None) -> Batch:
             taken += tasks
             mean = mean_of([*fitting, mean] if mean else fitting)
     assert mean is not None
-    return Batch(batches[0].device, tuple(taken), mean)
+    return DeviceViews(batches[0].device, tuple(taken), mean)
 
 
 def _majority(accounts: list[Mean], noise: Noise) -> Mean:

@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcil_learning.outliers.class_model import LEAST_VOTERS, Batch, ClassModel
+from fcil_learning.outliers.class_model import LEAST_VOTERS, ClassModel, DeviceViews
 from fcil_learning.outliers.noise import LATITUDE, SIGNIFICANT, Mean, Noise
 from fcil_proto.names import name_key
 
@@ -77,10 +77,10 @@ def judge(
     noises = [model.noise for model in classes.values() if model.noise]
     if len(classes) < 2 or not noises:
         return Findings({}, {})
-    return _Fleet(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings(aside)
+    return _AllClasses(classes, names, Noise(*np.median(noises, axis=0).tolist())).findings(aside)
 
 
-class _Fleet:
+class _AllClasses:
     """All classes, with the noise and the sites' offset that are usual among them."""
 
     def __init__(
@@ -135,7 +135,9 @@ class _Fleet:
             apart[np.arange(len(own)), [column[key] for key in own]] = np.inf
             yield from (self._ids[index] for index in apart.argmin(axis=1))
 
-    def _accusations(self, aside: Container[BatchKey]) -> Iterator[tuple[int, Batch, Finding]]:
+    def _accusations(
+        self, aside: Container[BatchKey]
+    ) -> Iterator[tuple[int, DeviceViews, Finding]]:
         """Yield the batches that something speaks against, each with its class and the finding."""
         suspects = [(key, batch) for key in self._ids for batch in self._classes[key].suspects]
         nearest = self._nearest([(key, batch.mean) for key, batch in suspects])
@@ -163,7 +165,7 @@ class _Fleet:
             ):
                 yield key, batch, Finding(False, rival)
 
-    def _looks_like(self, key: int, batch: Batch, rival_key: int, *, near: float) -> bool:
+    def _looks_like(self, key: int, batch: DeviceViews, rival_key: int, *, near: float) -> bool:
         """Return whether a batch is near the rival class, and not by chance.
 
         An unusual site or a new thing is far from both classes.
@@ -183,7 +185,7 @@ class _Fleet:
         sites = self._classes[key].sites
         return len(sites) - (device in sites) >= 2
 
-    def _strays(self, key: int, accused: set[str], batch: Batch | None = None) -> float:
+    def _strays(self, key: int, accused: set[str], batch: DeviceViews | None = None) -> float:
         """Return the share of a class's devices that are unusually far off, yet not accused.
 
         Such a device is much further from the centre than sites are. An offset that is slight

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fcil_learning.heads.scaling import Scaling, standardised
-from fcil_learning.predicting.unknown import UNKNOWN_ABOVE, Limits, Spread
+from fcil_learning.predicting.unknown import UNKNOWN_ABOVE, NoveltyLimits, Spread
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
 from fcil_proto.head import Head, softmax, transform
@@ -143,10 +143,12 @@ class Classifier:
         return {name_key(name): row for row, name in enumerate(self.names)}
 
     @cached_property
-    def limits(self) -> Limits:
+    def limits(self) -> NoveltyLimits:
         """Of what is taken for each class."""
         is_unit = self.transform == "sqrt-l2"
-        return Limits(self.prototypes, self.views, self.columns, self.spread, is_unit=is_unit)
+        return NoveltyLimits(
+            self.prototypes, self.views, self.columns, self.spread, is_unit=is_unit
+        )
 
     def distances(self, features: Floats) -> tuple[Floats, Floats]:
         """Each feature's squared distance from the class that it is taken for; and the limits."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from fcil_learning.heads.linalg import Symmetric
 from fcil_learning.predicting.classifier import Classifier
-from fcil_learning.predicting.taught import Total, add_totals
+from fcil_learning.predicting.taught import ViewsTotal, add_totals
 from fcil_proto.arrays import Floats
 
 _PRIOR_ROWS = 0.6
@@ -60,14 +60,19 @@ class Prior:
         return scaled
 
     def fitted(
-        self, lacked: Mapping[str, Total], known: Mapping[str, Total], rows: Mapping[str, Floats]
+        self,
+        lacked: Mapping[str, ViewsTotal],
+        known: Mapping[str, ViewsTotal],
+        rows: Mapping[str, Floats],
     ) -> Classifier:
         """With the views that the head `lacked`, and those here that it had, by `name_key`.
 
         `rows` are some transformed features [N, D] of each class, which show how its frames vary.
         """
         head, old = self._head, len(self._head.names)
-        classes = map(Total, head.names, head.prototypes, head.views.tolist(), head.views.tolist())
+        classes = map(
+            ViewsTotal, head.names, head.prototypes, head.views.tolist(), head.views.tolist()
+        )
         totals = list(add_totals(add_totals({}, classes), lacked.values()).values())
         prototypes = np.array([total.mean for total in totals], np.float32)
         means = self._scaled(prototypes)
@@ -125,7 +130,7 @@ class Prior:
         return scaled
 
     def _site_offsets(
-        self, lacked: Mapping[str, Total], known: Mapping[str, Total]
+        self, lacked: Mapping[str, ViewsTotal], known: Mapping[str, ViewsTotal]
     ) -> tuple[Floats, Floats]:
         """Where classes lie here beside their prototypes, as rows of scatter; and log odds [C].
 

@@ -20,7 +20,13 @@ from fcil_learning.methods.base import Job
 from fcil_learning.methods.prototypes import HeadTraining
 from fcil_learning.predicting.classifier import Classifier
 from fcil_learning.predicting.fitting import Prior
-from fcil_learning.predicting.taught import LatestRows, RunningStatistics, Taught, Total, add_totals
+from fcil_learning.predicting.taught import (
+    LatestRows,
+    RunningStatistics,
+    TaughtRows,
+    ViewsTotal,
+    add_totals,
+)
 from fcil_proto.head import Head
 from fcil_proto.messages import Transform
 from fcil_proto.names import name_key
@@ -33,13 +39,13 @@ _GROWTH = 0.25
 class _OwnViews:
     """What was taught here, by `name_key`."""
 
-    lacked: dict[str, Total] = field(default_factory=dict)
+    lacked: dict[str, ViewsTotal] = field(default_factory=dict)
     """The views that the prior lacks."""
-    known: dict[str, Total] = field(default_factory=dict)
+    known: dict[str, ViewsTotal] = field(default_factory=dict)
     rows: LatestRows = field(default_factory=LatestRows)
     """Some of the frames that the prior lacks."""
 
-    def plus(self, pages: Iterable[Taught], head: Classifier) -> "_OwnViews":
+    def plus(self, pages: Iterable[TaughtRows], head: Classifier) -> "_OwnViews":
         lacked, known, rows = dict(self.lacked), dict(self.known), self.rows
         for page in pages:
             if page.in_head and name_key(page.name) in head.rows:
@@ -49,7 +55,7 @@ class _OwnViews:
                 rows = rows.plus(name_key(page.name), page.means)
         return _OwnViews(lacked, known, rows)
 
-    def totals(self) -> dict[str, Total]:
+    def totals(self) -> dict[str, ViewsTotal]:
         return add_totals(dict(self.known), self.lacked.values())
 
 
@@ -70,7 +76,7 @@ class OwnHead:
         cls,
         transform: Transform,
         fleet: Head | None,
-        taught: Callable[[], Iterable[Taught]],
+        taught: Callable[[], Iterable[TaughtRows]],
         scaling: Scaling | None = None,
     ) -> "OwnHead":
         """From the fleet's head for this space, or None, and all that was taught in this space.
@@ -90,7 +96,7 @@ class OwnHead:
             head, Prior(head) if len(head.names) > 1 else None, own, scaling, _GROWTH * frames
         )
 
-    def plus(self, taught: Iterable[Taught]) -> "OwnHead":
+    def plus(self, taught: Iterable[TaughtRows]) -> "OwnHead":
         """With newly learned frames."""
         pages = list(_pages(taught, self._scaling))
         left = self._frames_left - sum(len(page.means) for page in pages)
@@ -115,14 +121,14 @@ class OwnHead:
         return replace(head, spread=spread, scaling=self._scaling)
 
 
-def _pages(taught: Iterable[Taught], scaling: Scaling | None) -> Iterator[Taught]:
+def _pages(taught: Iterable[TaughtRows], scaling: Scaling | None) -> Iterator[TaughtRows]:
     pages = (page for page in taught if len(page.means))
     return (replace(page, means=standardised(page.means, scaling)) for page in pages)
 
 
-def _solved_here(head: Classifier, pages: Iterable[Taught]) -> tuple[Classifier, _OwnViews]:
+def _solved_here(head: Classifier, pages: Iterable[TaughtRows]) -> tuple[Classifier, _OwnViews]:
     """A head of `head`'s classes and the new ones, which lacks only how a view's frames vary."""
-    lacked, known, repeats = RunningStatistics(), dict[str, Total](), LatestRows()
+    lacked, known, repeats = RunningStatistics(), dict[str, ViewsTotal](), LatestRows()
     for page in pages:
         add_totals(known, [page.total()])
         if not (page.in_head and name_key(page.name) in head.rows):
@@ -130,7 +136,7 @@ def _solved_here(head: Classifier, pages: Iterable[Taught]) -> tuple[Classifier,
             repeats = repeats.plus(name_key(page.name), page.means[page.views < 1])
     if lacked.totals:
         views = head.views.tolist()
-        classes = add_totals({}, map(Total, head.names, head.prototypes, views, views))
+        classes = add_totals({}, map(ViewsTotal, head.names, head.prototypes, views, views))
         job = Job(
             lacked.statistics(add_totals(classes, lacked.totals.values())), "", head.transform
         )

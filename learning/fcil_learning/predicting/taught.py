@@ -12,12 +12,12 @@ from fcil_proto.arrays import Floats
 from fcil_proto.names import name_key
 
 PAGE_ROWS = 256
-"""A `Taught` has at most about this many rows, and a fit reads so many. That bounds memory."""
+"""A `TaughtRows` has at most about this many rows, and a fit reads so many. That bounds memory."""
 _SAMPLE_VIEWS = 768
 """About this many views, shared evenly among the classes, become pseudo features."""
 
 
-class Total(NamedTuple):
+class ViewsTotal(NamedTuple):
     """The mean [D] of some views of a class. It may have only frames of views counted elsewhere."""
 
     name: str
@@ -32,15 +32,15 @@ class Total(NamedTuple):
         """The views that the mean was measured on, which set its noise."""
         return self.views - self.unread
 
-    def plus(self, other: "Total") -> "Total":
+    def plus(self, other: "ViewsTotal") -> "ViewsTotal":
         views, frames = self.views + other.views, self.frames + other.frames
         share = other.views / views if other.views else other.frames / frames * (views <= 1)
         mean = self.mean + (other.mean - self.mean) * share
-        return Total(self.name, mean, views, frames, self.unread + other.unread)
+        return ViewsTotal(self.name, mean, views, frames, self.unread + other.unread)
 
 
 @dataclass(frozen=True)
-class Taught:
+class TaughtRows:
     """Some of what a device keeps of one class, as G means of transformed features.
 
     | A row that is | `views` | `frames` |
@@ -67,11 +67,11 @@ class Taught:
     stands_for: float = 1.0
     """If they are a sample, how many rows like it each one stands for."""
 
-    def total(self) -> Total:
+    def total(self) -> ViewsTotal:
         weights = self.views if self.views.any() else self.frames
         mean = (weights / weights.sum()).astype(np.float32) @ self.means
         views, frames = (self.stands_for * float(own.sum()) for own in (self.views, self.frames))
-        return Total(self.name, mean, views, frames, views - views / self.stands_for)
+        return ViewsTotal(self.name, mean, views, frames, views - views / self.stands_for)
 
     def by_view(self) -> tuple[Floats, Floats]:
         """The means [V, D] and views [V], with the sums of each view put together."""
@@ -86,7 +86,7 @@ class Taught:
         return np.add.reduceat(means * views[:, None], starts) / sizes[:, None], sizes
 
 
-def add_totals(totals: dict[str, Total], more: Iterable[Total]) -> dict[str, Total]:
+def add_totals(totals: dict[str, ViewsTotal], more: Iterable[ViewsTotal]) -> dict[str, ViewsTotal]:
     """Add to `totals`, which are by `name_key`, and return them."""
     for total in more:
         key = name_key(total.name)
@@ -120,13 +120,13 @@ class RunningStatistics:
     """
 
     def __init__(self) -> None:
-        self.totals: dict[str, Total] = {}
+        self.totals: dict[str, ViewsTotal] = {}
         self._samples: dict[str, tuple[Floats, Floats]] = {}
         self._residuals: list[Floats] = []
         self._dense: Floats | None = None
         self._degrees = 0
 
-    def add(self, taught: Taught) -> None:
+    def add(self, taught: TaughtRows) -> None:
         means, views = taught.by_view()
         key, page = name_key(taught.name), taught.total()
         if len(views):
@@ -140,7 +140,7 @@ class RunningStatistics:
             self._degrees += 1
         add_totals(self.totals, [page])
 
-    def statistics(self, classes: dict[str, Total]) -> Statistics:
+    def statistics(self, classes: dict[str, ViewsTotal]) -> Statistics:
         """With the prototypes of `classes`, which may know more views and more classes."""
         means = np.array([total.mean for total in classes.values()], np.float32)
         sampled = [(row, key) for row, key in enumerate(classes) if key in self._samples]

@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 
 from fcil_learning.heads.variation import USUAL_VARIATION, robust_deviation
-from fcil_learning.predicting.taught import Total
+from fcil_learning.predicting.taught import ViewsTotal
 from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
 
@@ -38,15 +38,15 @@ class Spread:
     """That distance's standard deviation, as a share of it, or 0 if that is not known."""
     scale: float = math.inf
     """The extractor's: the usual squared distance between two unrelated images."""
-    site_views: Mapping[int, Total] = field(default_factory=dict)
+    site_views: Mapping[int, ViewsTotal] = field(default_factory=dict)
     """What this device was taught, by the class's row."""
     site_frames: Mapping[int, Floats] = field(default_factory=dict)
     """Some of those frames [N, D], if they are still kept."""
     calibration: float | None = None
-    """From `Limits.calibration_for`: one limit for all classes, as a multiple of a typical one."""
+    """One limit for all classes, as a multiple of a typical one: see `calibration_for`."""
 
 
-class Limits:
+class NoveltyLimits:
     """For prototypes [C, D] of `views` [C] each.
 
     `columns` [D] are about 1 / each feature's deviation. `is_unit` if features have unit length.

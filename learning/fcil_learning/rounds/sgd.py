@@ -11,7 +11,7 @@ from fcil_proto.head import softmax
 from fcil_proto.messages import Count, Number, Record
 
 
-class Steps(Record, frozen=True):
+class SgdRecipe(Record, frozen=True):
     """The settings of a device's training, as in FCLPF.
 
     `gain` multiplies the weights' gradient, as if features were its square root times as long.
@@ -28,7 +28,9 @@ class Steps(Record, frozen=True):
     components: Annotated[int, Meta(ge=1)] | None = None
 
 
-def train(weights: Floats, bias: Floats, data: TrainingSet, steps: Steps) -> tuple[Floats, Floats]:
+def train(
+    weights: Floats, bias: Floats, data: TrainingSet, steps: SgdRecipe
+) -> tuple[Floats, Floats]:
     """Minimise mean cross-entropy, with weight decay and FedProx's pull towards the start.
 
     weights [C, D], bias [C] -> the same shapes.

@@ -57,7 +57,7 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
         return np.zeros(self.words, f"<i{self.word_bytes}")
 
 
-class Kind(NamedTuple):
+class PieceKind(NamedTuple):
     """A piece's class and layout. Only pieces of one kind can be in a batch."""
 
     key: str
@@ -78,8 +78,8 @@ class Label(msgspec.Struct, array_like=True, frozen=True):
         clean_name(self.name)
 
     @property
-    def kind(self) -> Kind:
-        return Kind(name_key(self.name), self.layout)
+    def kind(self) -> PieceKind:
+        return PieceKind(name_key(self.name), self.layout)
 
 
 _decoder = msgspec.msgpack.Decoder(Label)

@@ -27,11 +27,11 @@ def bearer(secret: bytes) -> str:
     return f"Bearer {secret.hex()}"
 
 
-class _Record(msgspec.Struct, frozen=True, tag=str.lower):
+class _TaggedRequest(msgspec.Struct, frozen=True, tag=str.lower):
     pass
 
 
-class AskRules(_Record, frozen=True):
+class AskRules(_TaggedRequest, frozen=True):
     """A request for `Rules`, which states the fleet's ε, its id, and its extractors' spaces."""
 
     epsilon: Epsilon | None
@@ -39,11 +39,11 @@ class AskRules(_Record, frozen=True):
     spaces: Annotated[tuple[Space, ...], Meta(max_length=1024)] = ()
 
 
-class Unapproved(_Record, frozen=True):
+class Unapproved(_TaggedRequest, frozen=True):
     """The answer that the helper serves other terms, until its operator approves the fleet's."""
 
 
-class Rules(_Record, frozen=True):
+class Rules(_TaggedRequest, frozen=True):
     """The helper's rules for a batch: its fewest views and devices, and its noise.
 
     `noise` is the noise's deviation, in lengths of a view. `last_copy` is the number of the newest
@@ -56,7 +56,7 @@ class Rules(_Record, frozen=True):
     last_copy: Tag = 0
 
 
-class Inspect(_Record, frozen=True):
+class Inspect(_TaggedRequest, frozen=True):
     """A request to name the pieces that can be in no new batch.
 
     The answer is `Verdicts`, with one verdict.
@@ -65,7 +65,7 @@ class Inspect(_Record, frozen=True):
     seals: Annotated[tuple[Seal, ...], Meta(max_length=REQUEST_PIECES)]
 
 
-class Unmask(_Record, frozen=True):
+class Unmask(_TaggedRequest, frozen=True):
     """A request for the masks of some batches, each given as its pieces' seals."""
 
     batches: Annotated[tuple[tuple[Seal, ...], ...], Meta(max_length=REQUEST_BATCHES)]
@@ -75,7 +75,7 @@ class Unmask(_Record, frozen=True):
             raise ValueError(f"a request has at most {REQUEST_PIECES} pieces")
 
 
-class Masks(_Record, frozen=True):
+class Masks(_TaggedRequest, frozen=True):
     """A batch's masks.
 
     Taking `words` off the sum of its masked pieces leaves their sum, and any noise.
@@ -93,7 +93,7 @@ class Taken(msgspec.Struct, array_like=True, frozen=True):
     pieces: Count
 
 
-class Declined(_Record, frozen=True):
+class Declined(_TaggedRequest, frozen=True):
     """A refusal, which used up no piece.
 
     The pieces at the positions `invalid` can be in no batch as they are.
@@ -107,7 +107,7 @@ class Declined(_Record, frozen=True):
 Verdict: TypeAlias = Masks | Declined
 
 
-class Verdicts(_Record, frozen=True):
+class Verdicts(_TaggedRequest, frozen=True):
     """The helper's verdict on each batch, in order."""
 
     batches: tuple[Verdict, ...]
@@ -120,19 +120,19 @@ class BatchCopy(msgspec.Struct, array_like=True, frozen=True):
     content: Annotated[bytes, Meta(max_length=COPY_BYTES)]
 
 
-class Keep(_Record, frozen=True):
+class Keep(_TaggedRequest, frozen=True):
     """A request to keep copies. Each replaces the last of its batch, and gets the next number."""
 
     copies: Annotated[tuple[BatchCopy, ...], Meta(max_length=REQUEST_BATCHES)]
 
 
-class Recall(_Record, frozen=True):
+class Recall(_TaggedRequest, frozen=True):
     """A request for the next few copies whose numbers are above `after`."""
 
     after: Tag
 
 
-class Copies(_Record, frozen=True):
+class Copies(_TaggedRequest, frozen=True):
     """The answer to `Keep` and `Recall`. `last` is the number of the last one kept or sent."""
 
     last: Tag

@@ -12,7 +12,7 @@ from fcil_proto.messages import SHORT_ID_BYTES, Transform
 from fcil_proto.stored.records import StoredArray, StoredClass, StoredHead
 
 
-class Array(msgspec.Struct, array_like=True):
+class Format1Array(msgspec.Struct, array_like=True):
     """An array of format 1. At 4 bits, codes are two to a byte, low half first, and deflated."""
 
     shape: tuple[int, ...]
@@ -29,11 +29,11 @@ class Array(msgspec.Struct, array_like=True):
         return StoredArray(self.shape, self.bits, data, self.ranges)
 
 
-class Groups(msgspec.Struct):
+class Format1Groups(msgspec.Struct):
     name: str
     counts: tuple[int, ...]
-    means: Array
-    paired: Array | None = None
+    means: Format1Array
+    paired: Format1Array | None = None
 
     def ids(self) -> tuple[bytes, ...]:
         """Derive the groups' ids from what both sides have stored, since format 1 had none."""
@@ -49,27 +49,27 @@ class _Class(msgspec.Struct, array_like=True):
     id: int
     name: str
     samples: int
-    prototype: Array
+    prototype: Format1Array
 
 
-class _Weights(msgspec.Struct, array_like=True):
-    matrix: Array
-    columns: Array | None = None
+class _Format1Weights(msgspec.Struct, array_like=True):
+    matrix: Format1Array
+    columns: Format1Array | None = None
 
 
-class _Notice(msgspec.Struct):
+class _Format1Notice(msgspec.Struct):
     tag: int = 0
     tasks: int = 0
 
 
-class _Model(msgspec.Struct):
-    notice: _Notice
+class _Format1Model(msgspec.Struct):
+    notice: _Format1Notice
     space: str
     transform: Transform
     classes: list[_Class]
     digest: bytes
-    weights: _Weights
-    bias: Array
+    weights: _Format1Weights
+    bias: Format1Array
     scale: float
     spread: float
 
@@ -81,7 +81,7 @@ def migrated_tag(tag: int) -> int:
 
 def migrated_head(data: bytes) -> bytes:
     """Convert a stored head of format 1 to the bytes that `load_head` reads."""
-    model = msgspec.msgpack.decode(data, type=_Model)
+    model = msgspec.msgpack.decode(data, type=_Format1Model)
     stored = StoredHead(
         migrated_tag(model.notice.tag),
         model.notice.tasks,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from fcil_aggregator.coordination.core import Action, CoordinatorCore, Result, State
+from fcil_aggregator.coordination.core import Action, BuildResult, CoordinatorCore, CoordinatorState
 from fcil_aggregator.coordination.panel import Panel
 from fcil_aggregator.coordination.schedule import Attendance
 from fcil_aggregator.settings import Settings
@@ -29,8 +29,8 @@ def test_a_task_closes_at_its_quorum_after_quiet_or_at_its_deadline(row):
 def test_one_head_is_made_at_a_time_and_a_failure_is_tried_again(row):
     core, closed = CoordinatorCore(Settings()), replace(row, task=1)
     assert core.tick(0, closed, None) == [Action.MAKE_HEAD]
-    assert (core.tick(1, closed, None), core.state) == ([], State.BUILDING)
-    core.finished(2, Result.FAILED)
+    assert (core.tick(1, closed, None), core.state) == ([], CoordinatorState.BUILDING)
+    core.finished(2, BuildResult.FAILED)
     assert (core.tick(2, closed, None), core.tick(3, closed, None)) == ([], [Action.MAKE_HEAD])
 
 
@@ -39,7 +39,7 @@ def test_a_task_with_nobody_to_train_it_is_decided_at_the_deadline(row):
     for now in range(99):
         if Action.POSTPONE in core.tick(now, closed, None):
             break
-        core.finished(now, Result.NO_DEVICES)
+        core.finished(now, BuildResult.NO_DEVICES)
     assert now == 30
 
 

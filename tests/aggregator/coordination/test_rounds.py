@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from fcil_aggregator.serving.session import Session
+from fcil_aggregator.serving.session import DeviceSession
 from fcil_proto import messages as m
 from fcil_proto.arrays import Array
 from fcil_proto.sockets.link import PROGRESS_BYTES
@@ -68,7 +68,7 @@ def test_a_device_that_only_claims_progress_is_cut_off_named_and_not_asked_again
 @pytest.mark.parametrize("clears", [True, False])
 @pytest.mark.fcil_fleet(1, settings=QUICK, rounds=False)
 def test_a_round_waits_for_a_full_socket_until_its_deadline(fcil_fleet, monkeypatch, clears):
-    begin_round = Session.begin_round
+    begin_round = DeviceSession.begin_round
 
     def begin_on_a_full_socket(session, *arguments):
         session.link.connection.pause_writing()
@@ -82,7 +82,7 @@ def test_a_round_waits_for_a_full_socket_until_its_deadline(fcil_fleet, monkeypa
             with contextlib.suppress(ConnectionClosed):
                 return [type(await raw.ask(m.Poll())), type(await raw.receive())]
 
-    monkeypatch.setattr(Session, "begin_round", begin_on_a_full_socket)
+    monkeypatch.setattr(DeviceSession, "begin_round", begin_on_a_full_socket)
     assert asyncio.run(run()) == ([m.Train, m.Status] if clears else None)
 
 

@@ -33,7 +33,7 @@ class Peer:
 
 @pytest.fixture
 def shared(tmp_path):
-    identity = tls.Identity(Settings(), tmp_path, tls.new_authority())
+    identity = tls.TlsIdentity(Settings(), tmp_path, tls.new_authority())
     encryption = Encryption(identity.context, lambda reason: None)
     return encryption, Peer(identity, encryption), Peer(identity, encryption)
 

@@ -3,7 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from fcil_aggregator.serving.protocol import Admit, Deliver, RoundRequest, SessionCore, State
+from fcil_aggregator.serving.protocol import (
+    Admit,
+    Deliver,
+    RoundRequest,
+    ServerSessionState,
+    SessionCore,
+)
 from fcil_aggregator.serving.recent_heads import RecentHeads
 from fcil_aggregator.store.access import Admission
 from fcil_aggregator.store.snapshot import read_snapshot
@@ -34,14 +40,18 @@ def core(snapshots):
     core = SessionCore(RecentHeads())
     assert core.received(HELLO, snapshots[0]) == [Admit(HELLO)]
     ((welcome, _),) = core.admitted(Admission(None, bytes(32), False, False), snapshots[0])
-    assert (welcome.features, core.state) == (("train-network",), State.IDLE)
+    assert (welcome.features, core.state) == (("train-network",), ServerSessionState.IDLE)
     return core
 
 
 def test_nothing_comes_before_hello(snapshots):
     core = SessionCore(RecentHeads())
     ((refusal, _),) = core.received(m.Pull(), snapshots[0])
-    assert (refusal.code, core.state, core.changed(snapshots[1])) == ("malformed", State.CLOSED, [])
+    assert (refusal.code, core.state, core.changed(snapshots[1])) == (
+        "malformed",
+        ServerSessionState.CLOSED,
+        [],
+    )
 
 
 def test_a_head_follows_its_notice_and_leaves_out_what_the_device_has(core, snapshots):
@@ -54,9 +64,9 @@ def test_a_head_follows_its_notice_and_leaves_out_what_the_device_has(core, snap
 def test_only_a_malformed_request_ends_the_link(core, snapshots):
     for error, code in (StateError("full"), "retry"), (RefusedError("limit", "no"), "limit"):
         core.received(m.Poll(), snapshots[0])
-        assert (core.failed(error)[0].message.code, core.state) == (code, State.IDLE)
+        assert (core.failed(error)[0].message.code, core.state) == (code, ServerSessionState.IDLE)
     core.received(m.Status(), snapshots[0])
-    assert core.state is State.CLOSED
+    assert core.state is ServerSessionState.CLOSED
 
 
 def test_a_round_sends_its_request_and_takes_one_update(core, snapshots):

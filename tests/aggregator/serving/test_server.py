@@ -11,7 +11,7 @@ import pytest
 
 from fcil_aggregator.admin import status
 from fcil_aggregator.admin.operator import Operator
-from fcil_aggregator.serving.listener import Listener
+from fcil_aggregator.serving.listener import AdmittingSocket
 from fcil_aggregator.settings import read_values
 from fcil_edge import Device, ExtractorError, InputError, StateError
 from fcil_fleet.testing.child_process import AggregatorProcess
@@ -85,7 +85,7 @@ def test_listening_on_every_ipv6_address_takes_ipv4_too():
 
 
 def test_links_past_the_systems_limit_are_turned_away_and_logged(caplog):
-    with Listener("127.0.0.1:0", Meter(), max_strangers=9, max_links=1) as listener:
+    with AdmittingSocket("127.0.0.1:0", Meter(), max_strangers=9, max_links=1) as listener:
         address = listener.getsockname()
         with (
             socket.create_connection(address),

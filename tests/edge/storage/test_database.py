@@ -14,7 +14,7 @@ import pytest
 
 from device_support import images
 from fcil_edge import Device, NoClassesError, StateError
-from fcil_edge.storage.database import Database, throwaway_state
+from fcil_edge.storage.database import DeviceDatabase, throwaway_state
 from fcil_fleet import Fleet
 from fcil_fleet.testing.tiny import tiny_extractor
 from support import samples
@@ -49,7 +49,7 @@ def test_state_from_a_newer_version_is_refused(alone, state):
 
 
 def test_a_commit_is_flushed_to_the_disk_itself(state):
-    with closing(Database(state)) as database, database.transaction() as db:
+    with closing(DeviceDatabase(state)) as database, database.transaction() as db:
         settings = [
             db.execute(f"PRAGMA {name}").fetchone() for name in ("fullfsync", "synchronous")
         ]
@@ -157,7 +157,10 @@ def test_a_disk_that_held_images_have_filled_drains_in_the_room_that_it_has(tmp_
 
 def test_only_throwaway_state_does_not_wait_for_the_disk(tmp_path):
     def waits(name):
-        with contextlib.closing(Database(tmp_path / name)) as store, store.transaction() as db:
+        with (
+            contextlib.closing(DeviceDatabase(tmp_path / name)) as store,
+            store.transaction() as db,
+        ):
             return db.execute("PRAGMA synchronous").fetchone() == (2,)
 
     with throwaway_state():

@@ -92,7 +92,7 @@ class Script:
     def standing(self):
         rng, reasons = self.rng, ["removed", "dropped", "disputed", "unfilled", "refused"]
         aliases = {rng.choice(NAMES): rng.choice(NAMES) for _ in range(rng.randrange(4))}
-        left_out = (m.LeftOut(rng.choice(reasons), self.some(self.groups)),)
+        left_out = (m.LeftOutGroups(rng.choice(reasons), self.some(self.groups)),)
         pooled = tuple(m.Pooled(piece, rng.randrange(3), 20) for piece in self.some(self.groups))
         return m.Standing(rng.randrange(9), aliases, left_out, pooled)
 
@@ -249,7 +249,7 @@ def test_whatever_it_sends_the_record_and_the_floor_hold(state, extractors, is_m
             for action in actions:
                 if isinstance(action, events.AnswerRound):
                     audit.check(device._rounds.answer(action))
-                elif isinstance(action, events.Send):
+                elif isinstance(action, events.SendRequest):
                     audit.check(asked := action.message)
                     kinds.add(kind_of(asked))
             if now % 10 == 0:

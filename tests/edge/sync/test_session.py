@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fcil_edge.cli.bench import made_up_head
 from fcil_edge.sync import events as e
-from fcil_edge.sync.session import ClientSession, Preferences, State
+from fcil_edge.sync.session import ClientSession, ClientSessionState, Preferences
 from fcil_fleet.capacity.light_device import MemoryMember
 from fcil_proto import messages as m
 from fcil_proto.errors import ProtocolError, RefusedError
@@ -34,7 +34,7 @@ def session(member):
 def told(session, message, now=0):
     """The actions that follow, with each `Send` as its message."""
     event = e.Received(message) if isinstance(message, m.Message) else message
-    return [a.message if isinstance(a, e.Send) else a for a in session.handle(event, now)]
+    return [a.message if isinstance(a, e.SendRequest) else a for a in session.handle(event, now)]
 
 
 def test_a_sync_shares_then_waits_for_its_task_and_then_for_the_head(member, session):
@@ -49,7 +49,10 @@ def test_a_sync_shares_then_waits_for_its_task_and_then_for_the_head(member, ses
     announced, finished = told(session, replace(HEAD, tag=7, tasks=4))
     assert (announced.head.model.tag, finished) == (7, e.Finish(request))
     assert told(session, e.Requested(request)) == [m.Poll(b"receipt")]
-    assert (told(session, m.Status()), session.state) == ([e.Finish(request)], State.IDLE)
+    assert (told(session, m.Status()), session.state) == (
+        [e.Finish(request)],
+        ClientSessionState.IDLE,
+    )
 
 
 def test_a_sync_ends_when_its_task_closes_with_no_head(member, session):
@@ -70,9 +73,12 @@ def test_heads_that_nobody_waits_for_come_at_the_devices_pace(session):
 def test_retry_pauses_for_longer_each_time_and_keeps_the_link(member, session):
     entry = contribution("space", made_up_groups("cat"))
     member.outbox.unsent.append(entry)
-    assert told(session, e.Taught()) == [entry]
+    assert told(session, e.SomethingTaught()) == [entry]
     assert told(session, m.Refusal("retry", "busy"), now=10) == [e.WakeAt(10.1)]
-    assert (told(session, e.Taught(), now=10.05), session.state) == ([], State.PAUSED)
+    assert (told(session, e.SomethingTaught(), now=10.05), session.state) == (
+        [],
+        ClientSessionState.PAUSED,
+    )
     assert told(session, e.TimePassed(), now=10.1) == [entry]
     assert told(session, m.Refusal("retry", "busy"), now=11) == [e.WakeAt(11.2)]
 
@@ -93,7 +99,7 @@ def test_a_round_is_answered_while_a_request_is_open(session):
     (asked,) = told(session, m.Train(5, HEAD, {}))
     assert (asked.request.token, asked.head.names) == (5, ["0", "1"])
     assert told(session, e.RoundAnswered(m.Update(5))) == [m.Update(5)]
-    assert session.state is State.ASKING
+    assert session.state is ClientSessionState.ASKING
 
 
 @pytest.mark.parametrize("message", [m.Status(), m.Ack(0, b""), m.Chunk(b"x"), m.Poll()])

@@ -8,7 +8,7 @@ import pytest
 
 from fcil_fleet.reporting.report import write_report
 from fcil_fleet.reporting.terminal import print_runs
-from fcil_fleet.simulation.results import Result, TaskResult
+from fcil_fleet.simulation.results import SimulatedTask, SimulationResult
 from support import browser_page
 
 LONG = "a product whose name is long, and the same as the others' up to its "
@@ -20,10 +20,10 @@ def made_up_result(names, method="fclpf-warm", seed=0, scale=1):
     confusion[-1, [0, -1]] = 6, 4
     costs = [(9000, 20_000, 50), (1000, 8000, 30), (3000, 6000, 40)]
     tasks = [
-        TaskResult(n + 1, 90, [90] * (n + 1), up * scale, 0, busiest * scale, 0, time, time + 1)
+        SimulatedTask(n + 1, 90, [90] * (n + 1), up * scale, 0, busiest * scale, 0, time, time + 1)
         for n, (up, busiest, time) in enumerate(costs)
     ]
-    return Result(
+    return SimulationResult(
         *(method, seed, "things", "1+2x1", 5, "tiny, fp32"),
         average_accuracy=90,
         final_accuracy=90,

@@ -3,11 +3,13 @@ import sys
 
 import pytest
 
-from fcil_learning.evaluation.metrics import Score, summary
+from fcil_learning.evaluation.metrics import TaskScore, summary
 
 
 def test_forgetting_is_best_minus_last_over_all_tasks_but_the_last():
-    results = summary([Score(2, 80, [80]), Score(3, 70, [85, 40]), Score(4, 45, [55, 44, 9])])
+    results = summary(
+        [TaskScore(2, 80, [80]), TaskScore(3, 70, [85, 40]), TaskScore(4, 45, [55, 44, 9])]
+    )
     assert results["average_accuracy"] == pytest.approx(65)
     assert results["final_accuracy"] == 45
     assert results["average_forgetting"] == pytest.approx((30 + 0) / 2)
@@ -20,4 +22,4 @@ def test_what_a_simulation_imports_needs_no_torch():
 
 
 def test_one_task_forgets_nothing():
-    assert summary([Score(2, 80, [80])])["average_forgetting"] == 0
+    assert summary([TaskScore(2, 80, [80])])["average_forgetting"] == 0

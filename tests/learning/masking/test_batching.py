@@ -1,11 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcil_learning.masking.batching import Waiting, plan_batches
+from fcil_learning.masking.batching import WaitingPiece, plan_batches
 from fcil_proto import limits
 
 PIECES = st.lists(
-    st.builds(Waiting, st.integers(0, 6), st.integers(1, 6), st.sampled_from([1, 5, 5, 30, 900])),
+    st.builds(
+        WaitingPiece, st.integers(0, 6), st.integers(1, 6), st.sampled_from([1, 5, 5, 30, 900])
+    ),
     max_size=60,
 )
 
@@ -41,23 +43,25 @@ def test_nothing_waits_that_a_batch_has_room_for(pieces, large):
 
 
 def test_batches_are_as_small_as_the_rules_allow():
-    batches = plan_batches([Waiting(n % 30, 4, 5) for n in range(90)], 10, 3)
+    batches = plan_batches([WaitingPiece(n % 30, 4, 5) for n in range(90)], 10, 3)
     assert [len(batch) for batch in batches] == [3] * 30
 
 
 def test_a_floor_out_of_reach_holds_up_nobody_else():
-    pieces = [Waiting("shy", 4, 10_000), *(Waiting(n, 4, 5) for n in range(3))]
+    pieces = [WaitingPiece("shy", 4, 10_000), *(WaitingPiece(n, 4, 5) for n in range(3))]
     assert plan_batches(pieces, 10, 3) == [[1, 2, 3]]
 
 
 @given(st.booleans(), st.sampled_from([5, limits.GROUP_VIEWS]))
 def test_pieces_that_fill_a_batch_alone_hold_up_nobody_else(large, floor):
-    pieces = [Waiting(n, 4, 5) for n in range(3)] + [Waiting(9, limits.GROUP_VIEWS, floor)] * 8
+    pieces = [WaitingPiece(n, 4, 5) for n in range(3)] + [
+        WaitingPiece(9, limits.GROUP_VIEWS, floor)
+    ] * 8
     assert plan_batches(pieces, 10, 3, large=large) == [[0, 1, 2]]
 
 
 def test_no_batch_is_large_enough_to_overflow():
-    pieces = [Waiting(n, limits.GROUP_VIEWS // 4, 5) for n in range(12)]
+    pieces = [WaitingPiece(n, limits.GROUP_VIEWS // 4, 5) for n in range(12)]
     batches = plan_batches(pieces, 10, 3, large=True)
     assert len(batches) >= 2
     assert max(map(len, batches)) == 4

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fcil_learning.predicting.classifier import Classifier
 from fcil_learning.predicting.own_head import OwnHead
-from fcil_learning.predicting.taught import Taught
+from fcil_learning.predicting.taught import TaughtRows
 from made_up_features import World, fleet_head, taught
 
 
@@ -82,7 +82,9 @@ def test_a_fixed_cameras_classes_are_told_apart_under_changing_light(others, fir
     head = fleet_head(in_fleet) if in_fleet else None
     if first == "shared":
         mean = pages[0].total().mean
-        pages[0] = Taught("ajar", mean[None], np.ones(1, "f4"), np.full(1, 20, "f4"), in_head=True)
+        pages[0] = TaughtRows(
+            "ajar", mean[None], np.ones(1, "f4"), np.full(1, 20, "f4"), in_head=True
+        )
         head = fleet_head(in_fleet | {"ajar": np.square(mean)[None]})
     classifier = own(head, pages)
     tested = [(name, p) for name in changes for p in classifier.predict(frames(name, 40))]

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fcil_learning.predicting.taught import RunningStatistics, Taught, even_share
+from fcil_learning.predicting.taught import RunningStatistics, TaughtRows, even_share
 
 
 @given(st.integers(0, 1000), st.integers(1, 40), st.sampled_from([8, 200]))
@@ -13,7 +13,7 @@ def test_statistics_do_not_depend_on_how_the_rows_are_paged(seed, page, dim):
     for start in range(0, 30, page):
         for name, own, sizes in zip("ab", means, views.astype("f4"), strict=True):
             part = slice(start, start + page)
-            running.add(Taught(name, own[part], sizes[part], sizes[part]))
+            running.add(TaughtRows(name, own[part], sizes[part], sizes[part]))
     known = running.statistics(running.totals)
     prototypes = np.einsum("cg,cgd->cd", views, means) / views.sum(axis=1, keepdims=True)
     residuals = ((means - prototypes[:, None]) * np.sqrt(views[..., None])).reshape(60, dim)
@@ -25,7 +25,7 @@ def test_statistics_do_not_depend_on_how_the_rows_are_paged(seed, page, dim):
 def test_the_sums_of_a_view_are_put_together_and_uncounted_frames_weigh_nothing():
     means = np.array([[1], [2], [6], [0], [3], [6], [50], [9]], "f4")
     views = np.array([1, 3 / 4, 1 / 4, 1 / 3, 1 / 3, 1 / 3, 5, 0], "f4")
-    together, sizes = Taught("a", means, views, np.ones(8)).by_view()
+    together, sizes = TaughtRows("a", means, views, np.ones(8)).by_view()
     assert together[:, 0] == pytest.approx([1, 3, 3, 50], abs=0.01)
     assert sizes == pytest.approx([1, 1, 1, 5], abs=0.01)
 

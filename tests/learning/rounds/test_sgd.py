@@ -11,7 +11,7 @@ def test_sgd_agrees_with_autograd(proximal):
     rng = np.random.default_rng(1)
     data = pseudo.TrainingSet(rng.normal(size=(23, 6)), np.arange(23) % 2, rng.normal(size=(4, 6)))
     start = rng.normal(size=(4, 6)), rng.normal(size=4)
-    steps = sgd.Steps(epochs=3, batch=8, rate=0.1, decay=0.01, seed=5, proximal=proximal)
+    steps = sgd.SgdRecipe(epochs=3, batch=8, rate=0.1, decay=0.01, seed=5, proximal=proximal)
     parameters = [torch.tensor(array, requires_grad=True) for array in start]
     optimizer = torch.optim.SGD(parameters, steps.rate, weight_decay=steps.decay)
     order = np.random.default_rng(steps.seed)

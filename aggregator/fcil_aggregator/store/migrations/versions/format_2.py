@@ -27,7 +27,7 @@ class _Residual(msgspec.Struct):
     ids: list[int]
     samples: list[float]
     margin: float
-    correction: format_1.Array
+    correction: format_1.Format1Array
 
 
 def upgrade() -> None:
@@ -200,7 +200,7 @@ def _migrate_groups(db: sa.Connection, families: dict[str, str]) -> None:
 
 
 def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
-    old = msgspec.msgpack.decode(row.data, type=format_1.Groups)
+    old = msgspec.msgpack.decode(row.data, type=format_1.Format1Groups)
     means = _packed(old.means)
     pairs = _packed(old.paired) if old.paired else [b""] * len(means)
     for group_id, images, mean, paired in zip(old.ids(), old.counts, means, pairs, strict=True):
@@ -225,7 +225,7 @@ def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _packed(means: format_1.Array) -> list[bytes]:
+def _packed(means: format_1.Format1Array) -> list[bytes]:
     """Each row as format 2 stores it: "f" and float32, or "q", its range and its codes."""
     stored, rows = means.stored(), means.shape[0]
     letter, width = b"f" if stored.bits == 32 else b"q", len(stored.data) // rows

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fcil_edge.datasets.splits import load_dataset, load_vectors
+from fcil_datasets.splits import load_dataset, load_vectors
 from fcil_proto.errors import InputError
 from support import write_classes
 from vector_data import write_npz

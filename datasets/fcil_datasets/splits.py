@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fcil_edge.datasets.cifar import is_cifar100, read_cifar100
-from fcil_edge.datasets.vectors import read_vectors
+from fcil_datasets.cifar import is_cifar100, read_cifar100
+from fcil_datasets.vectors import read_vectors
 from fcil_edge.folder_layouts import SplitKind, split_kind
 from fcil_edge.folders import ClassFolders, class_folders, loose_files, subfolders
 from fcil_proto.errors import InputError

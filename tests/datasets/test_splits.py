@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fcil_edge.datasets.splits import load_dataset
+from fcil_datasets.splits import load_dataset
 from fcil_fleet.simulation.defaults import digits
 from fcil_proto.errors import InputError
 
@@ -155,5 +155,5 @@ def test_validation_divides_the_training_images_alone():
 
 
 def test_reading_data_does_not_import_torch():
-    code = "import sys, fcil_edge.datasets.splits; print('torch' in sys.modules)"
+    code = "import sys, fcil_datasets.splits; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
