@@ -27,7 +27,10 @@ _THREADS = 16
 def _threaded(
     method: Callable[Concatenate[Device, _P], _T], *, teaches: bool = False
 ) -> Callable[Concatenate["AsyncDevice", _P], Coroutine[Any, Any, _T]]:
-    """A call that `teaches` needs the extractor, and waits for that without a thread."""
+    """Wrap a method of `Device` as a coroutine that runs it on a thread.
+
+    A call that `teaches` needs the extractor, and waits for that without a thread.
+    """
 
     async def call(self: "AsyncDevice", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         if teaches:
@@ -40,10 +43,18 @@ def _threaded(
 
 
 class AsyncDevice:
-    """A device's methods as coroutines, which never use the loop's executor.
+    """A `Device` for asyncio apps: its methods as coroutines, which never use the loop's executor.
 
+    Each method takes the same arguments, and raises the same errors, as that of `Device`.
     Cancelling a call ends the wait at once. Work that has begun, such as a `learn`, still runs to
-    its end. The properties are on `device`.
+    its end. The properties are on the attribute `device`. Leaving an `async with` block closes the
+    device.
+
+    Args:
+        device: The open `Device` to wrap.
+
+    Raises:
+        InputError: `device` is not a `Device`.
     """
 
     def __init__(self, device: Device) -> None:
@@ -81,7 +92,11 @@ class AsyncDevice:
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> list[Prediction | ImageError]:
-        """As `Device.predict_all`, but as a list."""
+        """Name many images, and return a list with each one's `Prediction` or `ImageError`.
+
+        The list is in the order of `images`. The arguments and the errors are as in
+        `Device.predict_all`.
+        """
 
         def predict_all() -> list[Prediction | ImageError]:
             return list(
@@ -100,9 +115,11 @@ class AsyncDevice:
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> AsyncGenerator[WatchEvent, None]:
-        """As `Device.watch`, for `async for`. The frames may come from an async iterable too.
+        """Follow a stream with `async for`, and yield an event when its steady answer changes.
 
-        Cancelling the task, or closing the generator, lets go of the source.
+        The arguments, the events and the errors are as in `Device.watch`, except that `source` may
+        also be an async iterable of frames. Cancelling the task, or closing the generator, lets go
+        of the source.
         """
         return async_events(
             source,
@@ -110,15 +127,27 @@ class AsyncDevice:
         )
 
     async def share(self, timeout: float | None = 60) -> Synced:
-        """As `Device.share`."""
+        """Wait until the aggregator has stored all that can be shared, but not for a head.
+
+        `timeout` is in seconds, or None for no limit. The result, a `Synced`, says where this
+        device's images are. The errors are as in `Device.share`.
+        """
         return await self._wait_for(Goal.SHARE, timeout)
 
     async def sync(self, timeout: float | None = 60) -> Synced:
-        """As `Device.sync`."""
+        """Share, wait for the aggregator to decide on that task, and fetch the head in force.
+
+        `timeout` is in seconds, or None for no limit. The result, a `Synced`, says where this
+        device's images are, and which of them the head lacks. The errors are as in `Device.sync`.
+        """
         return await self._wait_for(Goal.SYNC, timeout)
 
     async def close(self, timeout: float | None = 5) -> None:
-        """As `Device.close`."""
+        """Close the device, waiting at most `timeout` seconds for its background work to stop.
+
+        A `timeout` of None sets no limit. All that was learned is on disk, and is shared when the
+        folder is next opened.
+        """
         await in_thread(lambda: self.device.close(timeout), "fcil-call")
 
     async def _wait_for(self, goal: Goal, timeout: object) -> Synced:

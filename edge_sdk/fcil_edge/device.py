@@ -1,4 +1,4 @@
-"""`Device`: the SDK's front."""
+"""`Device`, the SDK's main class."""
 
 import contextlib
 import os
@@ -49,29 +49,32 @@ class Device(TeachingCalls, Predicting):
     """One member of a fleet, kept in the folder `state`. Any thread may call any method.
 
     Args:
-        state: The folder, which is made if need be. One Device owns it at a time.
+        state: The folder, which is made if need be. One `Device` owns it at a time.
         join: A code from `aggregator invite`, needed once. The default is `FCIL_JOIN`.
-        extractor: A file, an `Extractor` or a list of them, to use instead of a download. A file
-            is copied into the folder. A list is for both sides of an upgrade.
+        extractor: A file, an `Extractor` or a list of them, to use instead of downloading the
+            fleet's extractor. A file is copied into the folder. A list is for both sides of an
+            upgrade.
         space: For a fleet of plain vectors, the name of their embedding. The folder remembers it.
         address: The aggregator's new HOST:PORT.
-        name: What the operator sees this device as. The folder remembers it.
-        threads: For inference.
-        provider: "cpu", "openvino", "openvino-bfloat16" or "cuda". OpenVINO needs the extra of that
-            name, and CUDA needs an fp16 or float32 file as `extractor`.
+        name: The name under which the operator sees this device. The folder remembers it.
+        threads: The number of threads for inference.
+        provider: What runs the extractor: "cpu", "openvino", "openvino-bfloat16" or "cuda".
+            OpenVINO needs the extra of that name, and CUDA needs an fp16 or float32 file as
+            `extractor`.
         floor: The fewest views in a shared group.
-        helper: In a masked fleet, a code from `aggregator helper invite`, needed once. The
-            default is `FCIL_HELPER`, and "" is none. A device with one shares nothing unmasked.
+        helper: In a masked fleet, a code from `aggregator helper invite`, needed once. The default
+            is `FCIL_HELPER`, and "" is none. A device with one shares nothing unmasked.
         epsilon: Share only in a fleet whose ε is at most this. The folder remembers it.
-        allow: A method, "masked" or "floor", or a list of them: agree to it, although it reveals
-            more than what the device joined under.
-        rounds: False shares group means, but no updates and no scores.
-        background: False connects only during `share`, `sync` and a download.
+        allow: A method, "masked" or "floor", or a list of them: what the device agrees to, although
+            that reveals more than the terms under which it joined.
+        rounds: If False, the device shares group means, but no updates and no scores.
+        background: If False, the device connects only during `share`, `sync` and a download.
         pace: The fewest seconds between heads that are fetched in the background.
-        budget: A limit on bytes. Such a device sits rounds out.
-        on_head: Called with the class names after each new head, on a thread of its own, one call
-            at a time. It may call the device. `sync` waits up to a second for it.
-        trainer: For whole-network training.
+        budget: A limit on the bytes that the device sends and receives. A device with a budget
+            takes no part in rounds.
+        on_head: A function that is called with the class names after each new head, on a thread of
+            its own, one call at a time. It may call the device. `sync` waits up to a second for it.
+        trainer: An object with a `train` method, for whole-network training.
 
     Raises:
         InputError: An argument cannot be used.
@@ -184,13 +187,15 @@ class Device(TeachingCalls, Predicting):
         The limit is stored, and holds until the next call or a change of extractor.
 
         Args:
-            images: Of known classes, as this site sees them, and not learned. They need no labels.
-            rate: The share of such images that may be unknown. It takes at least 1 / `rate` - 1.
-            region: As in `predict`.
-            bgr: As in `learn`.
+            images: Images of known classes, as this site sees them, and not learned. They need no
+                labels.
+            rate: The share of such images that may be unknown. It is from 0.001 to 0.5, and takes
+                at least 1 / `rate` - 1 images.
+            region: The part of each image to use, as in `predict`.
+            bgr: Whether arrays are in OpenCV's BGR order, not RGB.
 
         Returns:
-            How many of them were unknown, and how many are now.
+            How many of the images were unknown before, and how many are now.
 
         Raises:
             NoClassesError: No class is known yet.
@@ -203,7 +208,17 @@ class Device(TeachingCalls, Predicting):
         return calibration.calibrate(self._store, self._classifier, current, features, rate)
 
     def calibrate_features(self, features: Any, rate: float = 0.05) -> Calibrated:
-        """As `calibrate`, for rows [N, dim] that the fleet's extractor made, or plain vectors."""
+        """Set the limit past which an image is `unknown` here, from features and not images.
+
+        `features` are rows [N, dim] that the fleet's extractor made, or plain vectors, of known
+        classes. `rate` is the share of such rows that may be unknown. The result, a `Calibrated`,
+        says how many were unknown before, and how many are now. The limit is stored, as by
+        `calibrate`.
+
+        Raises:
+            NoClassesError: No class is known yet.
+            InputError: An argument cannot be used, or there are too few rows.
+        """
         current = self._head_with_classes()
         rows = self._checked_rows(features, *current)
         return calibration.calibrate(self._store, self._classifier, current, rows, rate)
@@ -213,7 +228,9 @@ class Device(TeachingCalls, Predicting):
     def share(self, timeout: float | None = 60) -> Synced:
         """Wait until the aggregator has stored all that can be shared, but not for a head.
 
-        The argument, the result and the errors are as in `sync`.
+        `timeout` is in seconds, or None for no limit. The result, a `Synced`, says where this
+        device's images are. The errors are as in `sync`: `SyncError`, `ExtractorError` and
+        `InputError`.
         """
         self._live_worker().wait_for(Goal.SHARE, arguments.time_limit(timeout))
         return self.counts
@@ -222,16 +239,16 @@ class Device(TeachingCalls, Predicting):
         """Share, then wait for the aggregator to decide on that task, and fetch the head in force.
 
         Args:
-            timeout: In seconds, or None for no limit.
+            timeout: The most seconds to wait, or None for no limit.
 
         Returns:
-            Where this device's images are, and what of them that head lacks and why.
+            Where this device's images are, and which of them that head lacks and why.
 
         Raises:
-            SyncError: The time ran out, the aggregator refused, or the budget is spent. Nothing
-                is lost.
+            SyncError: The time ran out, the aggregator refused, or the budget is spent. Nothing is
+                lost.
             ExtractorError: The device has no extractor that its fleet accepts.
-            InputError: It has joined no fleet.
+            InputError: The device has joined no fleet.
         """
         self._live_worker().wait_for(Goal.SYNC, arguments.time_limit(timeout))
         return self.counts
@@ -239,11 +256,13 @@ class Device(TeachingCalls, Predicting):
     def leave(self, withdraw: bool = False, *, timeout: float | None = 60) -> Left:
         """Leave the fleet, keeping all that was taught here, but not the fleet's head.
 
-        Open the folder again with a join code to bring that to another fleet of the same space.
+        Open the folder again with a join code to bring what was taught to another fleet of the same
+        space.
 
         Args:
-            withdraw: First take all that this device shared out of the fleet's heads.
-            timeout: In seconds, for the fleet to take withdrawals and corrections, or None.
+            withdraw: Whether first to take all that this device shared out of the fleet's heads.
+            timeout: The most seconds to wait for the fleet to take withdrawals and corrections, or
+                None for no limit.
 
         Returns:
             What the fleet keeps, and what was withdrawn.
@@ -251,7 +270,7 @@ class Device(TeachingCalls, Predicting):
         Raises:
             SyncError: Only with `withdraw`: the fleet did not answer in time, or refused. The
                 device is still a member, and its next link offers its groups again.
-            InputError: It has joined no fleet.
+            InputError: The device has joined no fleet.
         """
         withdraw, limit = arguments.flag("withdraw", withdraw), arguments.time_limit(timeout)
         with self._leaving:
@@ -272,11 +291,14 @@ class Device(TeachingCalls, Predicting):
     # State
 
     def extractor(self, timeout: float | None = EXTRACTOR_SECONDS) -> Extractor:
-        """The extractor in use. If the device has none that works, it is fetched first.
+        """Return the `Extractor` in use. If the device has none that works, it is fetched first.
+
+        Args:
+            timeout: The most seconds to wait for the download, or None for no limit.
 
         Raises:
-            SyncError: It could not be fetched within `timeout` seconds.
-            ExtractorError: It does not work here, or the device is for plain vectors.
+            SyncError: The extractor could not be fetched within `timeout` seconds.
+            ExtractorError: The extractor does not work here, or the device is for plain vectors.
         """
         limit = arguments.time_limit(timeout)
         if self._must_fetch_extractor():
@@ -301,17 +323,17 @@ class Device(TeachingCalls, Predicting):
 
     @property
     def counts(self) -> Synced:
-        """What `sync` returns, as things stand now."""
+        """Where this device's images are now, in the form that `sync` returns."""
         return progress.synced(self._store)
 
     @property
     def name(self) -> str:
-        """What the operator sees this device as."""
+        """The name under which the operator sees this device."""
         return self._store.identity.name
 
     @property
     def has_extractor(self) -> bool:
-        """Whether it can take images now, with nothing to fetch first."""
+        """Whether the device can take images now, with nothing to fetch first."""
         return self._extractors.find(self._store.fleet.space) is not None
 
     @property
@@ -351,11 +373,15 @@ class Device(TeachingCalls, Predicting):
 
     @property
     def traffic(self) -> Traffic:
-        """The bytes on the socket since the device was opened."""
+        """The bytes that have been sent and received on the socket since the device was opened."""
         return self._meter.traffic()
 
     def close(self, timeout: float | None = 5) -> None:
-        """Stop within `timeout`. All that was learned is on disk, and is shared next time."""
+        """Close the device, waiting at most `timeout` seconds for its background work to stop.
+
+        A `timeout` of None sets no limit. All that was learned is on disk, and is shared when the
+        folder is next opened. Leaving a `with` block calls this method.
+        """
         limit = arguments.time_limit(timeout)
         self._is_closed = True
         if not self._store.is_forked:

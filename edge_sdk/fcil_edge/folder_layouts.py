@@ -9,7 +9,7 @@ from fcil_proto.errors import InputError
 
 
 class SplitKind(Enum):
-    """Each with the words that name its folder."""
+    """The kinds of split of a data set, each with the words that name its folder."""
 
     TRAIN = ("train", "training")
     TEST = ("test", "testing")
@@ -32,13 +32,13 @@ _SORTING = (
 
 
 def split_kind(name: str) -> SplitKind | None:
-    """The split that a folder of this name would hold."""
+    """Return the split that a folder of this name would hold."""
     match = _SPLIT_NAME.fullmatch(name.lower())
     return next((kind for kind in SplitKind if match and match[1] in kind.value), None)
 
 
 def is_unlabelled(name: str) -> bool:
-    """Whether this is where labelling tools put the images that have no class."""
+    """Return whether `name` is a folder where labelling tools put images that have no class."""
     return _UNLABELLED.fullmatch(name.lower()) is not None
 
 
@@ -120,7 +120,7 @@ def _label_file(files: Sequence[Path], images: Sequence[Path]) -> Path | None:
 
 
 def _subfolders(folder: Path, images: Sequence[Path]) -> set[str]:
-    """Those that hold `images`, or none if most of the images lie directly in `folder`."""
+    """Return the subfolders that hold `images`, or none if most lie directly in `folder`."""
     depth = len(folder.parts)
     inner = [image.parts[depth] for image in images if len(image.parts) > depth + 1]
     return set(inner) if 2 * len(inner) > len(images) else set()

@@ -20,7 +20,10 @@ _JUNK = frozenset(
 
 @dataclass(frozen=True)
 class ClassFolders:
-    """`labels[i]` is the name of the class folder that holds `paths[i]`."""
+    """The images that were found in class folders.
+
+    `labels[i]` is the name of the class folder that holds `paths[i]`.
+    """
 
     paths: list[Path] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
@@ -29,7 +32,7 @@ class ClassFolders:
     unlabelled: list[Path] = field(default_factory=list)  # Folders whose files are all ignored.
 
     def notes(self) -> list[str]:
-        """What was left out, in sentences for the user."""
+        """Return sentences that tell the user what was left out."""
         notes = [f"The class folder {name!r} has no images." for name in self.empty]
         for folder in self.unlabelled:
             notes.append(f"{folder} is not a class. To use its images, move each into its class.")
@@ -42,7 +45,7 @@ class ClassFolders:
 
 
 def image_files(path: Path) -> list[Path]:
-    """`path` itself if it is a file, or the images at any depth below it, in name order."""
+    """Return `path` itself if it is a file, or the images at any depth below it, in name order."""
     if not path.exists():
         raise InputError(
             f"{shown_name(path)} does not exist. Give an image file or a folder of images."
@@ -53,7 +56,7 @@ def image_files(path: Path) -> list[Path]:
 
 
 def class_folders(root: Path) -> ClassFolders:
-    """The images of `root`/CLASS/, at any depth, with classes and images in name order.
+    """Return the images of `root`/CLASS/, at any depth, with classes and images in name order.
 
     Raises:
         InputError: There are none, or the folders are something else, such as a data set's splits.
@@ -92,12 +95,12 @@ def class_folders(root: Path) -> ClassFolders:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The visible folders directly in `folder`, in name order."""
+    """Return the visible folders directly in `folder`, in name order."""
     return [folder / entry.name for entry in _visible(folder) if _is_folder(entry)]
 
 
 def loose_files(folder: Path) -> list[Path]:
-    """The visible files directly in `folder`, in name order."""
+    """Return the visible files directly in `folder`, in name order."""
     return [folder / entry.name for entry in _visible(folder) if not _is_folder(entry)]
 
 
@@ -113,7 +116,10 @@ def _ancestors(path: Path) -> set[Path]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Visible files below `folder`. Links are followed, but no folder is entered twice."""
+    """Yield the visible files below `folder`.
+
+    Links are followed, but no folder is entered twice.
+    """
     real = folder.resolve()
     if real in seen:
         return

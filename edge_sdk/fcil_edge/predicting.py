@@ -26,7 +26,7 @@ class Predicting(ABC):
 
     @abstractmethod
     def _own_head(self) -> tuple[str, Classifier]:
-        """The feature space, and the head for it."""
+        """Return the feature space, and the head for it."""
 
     @abstractmethod
     def _extractor_of(self, space: str) -> Extractor: ...
@@ -43,15 +43,18 @@ class Predicting(ABC):
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> Prediction:
-        """Name one image. This never waits for a sync or for a round.
+        """Name one image, and return the `Prediction`. This never waits for a sync or for a round.
 
         Args:
             image: A path, a file's bytes, an open file, a PIL image or a uint8 array.
             top: How many labels `Prediction.top` has at most.
-            classes: Choose among these only.
+            classes: The only classes to choose among. The default is all that are known.
             region: The part to name, as shares of the upright image: left, top, right and bottom.
                 The extractor sees all of it. Without one, most extractors see the centre square.
-            bgr: An array is in OpenCV's BGR order, not RGB.
+            bgr: Whether an array is in OpenCV's BGR order, not RGB.
+
+        Returns:
+            The best label and its score, whether the image is `unknown`, and the `top` best labels.
 
         Raises:
             NoClassesError: No class is known yet.
@@ -74,7 +77,19 @@ class Predicting(ABC):
         region: Sequence[float] | None = None,
         bgr: bool = False,
     ) -> Iterator[Prediction | ImageError]:
-        """As `predict`, lazily: for each image in order, its prediction or the error it caused."""
+        """Name many images, lazily. An image that cannot be read does not stop the others.
+
+        `images` is an iterable of what `predict` takes. `top`, `classes`, `region` and `bgr` are as
+        in `predict`, and apply to every image.
+
+        Returns:
+            An iterator with each image's `Prediction`, or the `ImageError` that it caused, in
+            order.
+
+        Raises:
+            NoClassesError: No class is known yet.
+            InputError: An argument cannot be used, or `classes` names one that is not known.
+        """
         sources = arguments.images(images, region, bgr)
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
@@ -87,7 +102,17 @@ class Predicting(ABC):
     def predict_features(
         self, features: Any, top: int = 5, *, classes: Iterable[str] | None = None
     ) -> list[Prediction]:
-        """As `predict`, for rows [N, dim] that the fleet's extractor made, or plain vectors."""
+        """Name rows of features, and return a list with a `Prediction` for each row, in order.
+
+        Args:
+            features: Rows [N, dim] that the fleet's extractor made, or plain vectors.
+            top: How many labels `Prediction.top` has at most.
+            classes: The only classes to choose among. The default is all that are known.
+
+        Raises:
+            NoClassesError: No class is known yet.
+            InputError: An argument cannot be used, or `classes` names one that is not known.
+        """
         choice = _choice(top, classes)
         space, head = self._head_with_classes()
         return head.predict(self._checked_rows(features, space, head), *choice)
@@ -103,9 +128,9 @@ class Predicting(ABC):
     ) -> Generator[WatchEvent, None, None]:
         """Follow a stream, and yield an event whenever its steady answer changes.
 
-        It uses each new head at once, and waits while no class is known. Of a camera or an address
-        it takes only the newest frame, and it connects again after a cut. It ends with its source,
-        when the loop is left, or when any thread calls `close` on this object.
+        The watch uses each new head at once, and waits while no class is known. Of a camera or an
+        address it takes only the newest frame, and it connects again after a cut. It ends with its
+        source, when the loop is left, or when any thread calls `close` on this object.
 
         Args:
             source: An iterable of images, or of pairs of a time in seconds and an image. With the
@@ -113,11 +138,11 @@ class Predicting(ABC):
                 stream's address.
             fps: How many frames a second there are, for frames that have no times.
             steady: The seconds that an answer must last. Fewer catch quicker things, for more CPU.
-            region: Watch only this part of each frame, as in `predict`.
-            bgr: Arrays are in OpenCV's BGR order, not RGB.
+            region: The part of each frame to watch, as in `predict`.
+            bgr: Whether arrays are in OpenCV's BGR order, not RGB.
 
         Returns:
-            The events, lazily. The first steady answer is one too.
+            A generator of `WatchEvent`. The first steady answer is an event too.
 
         Raises:
             InputError: An argument cannot be used, or a live source cannot be opened at first.

@@ -16,7 +16,7 @@ from fcil_proto.errors import StateError
 
 
 class Predictor(Predicting):
-    """Predicts as the device in the folder `state` does, and follows its changes.
+    """A reader that predicts as the device in the folder `state` does, and follows its changes.
 
     It writes nothing and opens no link. Any number of processes and threads may have one, whether
     or not the `Device` is open, and it survives a fork. It has the device's `predict`,
@@ -24,9 +24,10 @@ class Predictor(Predicting):
 
     Args:
         state: A device's state folder.
-        extractor: Needed only if the device was given a loaded `Extractor`, which is not copied.
-        threads: For inference.
-        provider: As for `Device`.
+        extractor: The extractor to use. It is needed only if the device was given a loaded
+            `Extractor`, which is not copied.
+        threads: The number of threads for inference.
+        provider: What runs the extractor, as for `Device`.
 
     Raises:
         StateError: The folder holds no device, or is damaged.
@@ -90,6 +91,9 @@ class Predictor(Predicting):
         return self._extractors.load(space)
 
     def close(self) -> None:
-        """Let go of the folder."""
+        """Close the state folder, and end any `watch`. Later predictions raise `StateError`.
+
+        Leaving a `with` block calls this method.
+        """
         self._is_closed = True
         self._store.close()

@@ -48,7 +48,10 @@ def bench(arguments: Namespace) -> None:
 def measure(
     file: Path, threads: int, provider: Provider, classes: int, images: int
 ) -> dict[str, str | float | None]:
-    """`images` are 640 x 480 JPEGs of up to 10 classes, in a fleet that knows `classes`."""
+    """Measure what fcil costs on this device, and return the figures by name.
+
+    The test has `images` 640 x 480 JPEGs of up to 10 classes, in a fleet that knows `classes`.
+    """
     started = time.perf_counter()
     extractor = Extractor(file, threads, provider)
     loading = time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""Finding what the subcommands' paths name."""
+"""Finding the images that the subcommands' path arguments name."""
 
 import sys
 from collections.abc import Iterable

@@ -16,7 +16,10 @@ from fcil_proto.errors import ImageError, InputError
 from fcil_proto.names import name_key
 
 SOURCE_VARIABLE = "FCIL_SOURCE"
-"""Other users of a machine can read a command's arguments, and so any password in them."""
+"""The environment variable that may name a video source.
+
+Other users of a machine can read a command's arguments, and so any password in them.
+"""
 
 
 def _open(arguments: Namespace) -> Predictor:

@@ -1,1 +1,1 @@
-"""From images to features, and from features to names."""
+"""Turning images into features, and features into names."""

@@ -1,4 +1,4 @@
-"""Images to features, with a frozen network."""
+"""`Extractor`, which turns images into features with a frozen network."""
 
 import hashlib
 import os
@@ -44,14 +44,27 @@ _BFLOAT16_TOLERANCE = 0.1
 
 
 class Extractor:
-    """An extractor file, loaded and checked against its probe. Threads may share one.
+    """A frozen network that turns images into features, loaded from an extractor file.
 
-    `source` is the file's path or content. A call keeps up to `threads` threads busy; with the
-    default of one, all the work happens on the calling thread. `provider` is "cpu" or "cuda" for
-    onnxruntime, "openvino", or "openvino-bfloat16" for 16 bits on a processor that has them.
-    `frugal` gives up a few percent of a CPU's speed for smaller batches, which take less memory.
-    With `singly`, the network sees one image at a time, so that no file can mix one image into the
-    features of another.
+    Loading checks the network against the probe that the file holds. Threads may share one
+    `Extractor`.
+
+    Args:
+        source: The file's path or content.
+        threads: The most threads that a call keeps busy. With the default of one, all the work
+            happens on the calling thread.
+        provider: "cpu" or "cuda" for onnxruntime, "openvino", or "openvino-bfloat16" for 16 bits on
+            a processor that has them.
+        frugal: Whether to give up a few percent of a CPU's speed for smaller batches, which take
+            less memory.
+        singly: Whether the network sees one image at a time, so that no file can mix one image into
+            the features of another.
+
+    Raises:
+        InputError: An argument cannot be used.
+        ExtractorError: The file cannot be read, fails its probe, or is int8 and the provider is
+            "cuda".
+        MissingExtraError: The provider's runtime is not installed.
     """
 
     def __init__(
@@ -96,13 +109,18 @@ class Extractor:
     def scale(self) -> float:
         """The usual squared distance between two images' transformed features.
 
-        If the file does not have it, it is that of unrelated pictures.
+        If the extractor file does not give the distance, it is measured on unrelated pictures.
         """
         known = self.info.scale
         return scale_of(self.embed(unrelated_pictures())) if known is None else known
 
     def embed(self, images: Iterable[ImageSource] | ImageSource) -> Features:
-        """The features, float32 [N, dim]. The first unreadable image raises its ImageError."""
+        """Return the features of one image or of an iterable of images, as float32 [N, dim].
+
+        Raises:
+            ImageError: An image cannot be read. The error is that of the first such image.
+            ExtractorError: The network fails to run, or gives a wrong shape, NaN or infinity.
+        """
         rows = []
         for result in self.stream(images):
             if isinstance(result, ImageError):
@@ -113,10 +131,14 @@ class Extractor:
     def stream(
         self, images: Iterable[ImageSource] | ImageSource
     ) -> Iterator[Features | ImageError]:
-        """For each image in order, its features [dim] or the error that it caused.
+        """Yield, for each image in order, its features [dim] or the `ImageError` that it caused.
 
-        Only a few batches are read ahead, and the source is always read on the calling thread.
-        It may reuse a buffer or a file as soon as it is asked for the next image.
+        `images` is one image or an iterable of them. Only a few batches are read ahead, and the
+        iterable is always read on the calling thread. It may reuse a buffer or a file as soon as it
+        is asked for the next image.
+
+        Raises:
+            ExtractorError: The network fails to run, or gives a wrong shape, NaN or infinity.
         """
         sources = as_images(images)
         only_one = is_single_image(images) or (isinstance(images, Sized) and len(images) == 1)
@@ -207,7 +229,7 @@ def _batches(items: Iterator[_In], size: int) -> Iterator[list[_In]]:
 def _map_ahead(
     pool: ThreadPoolExecutor, function: Callable[[_In], _Out], items: Iterable[_In], ahead: int
 ) -> Iterator[_Out]:
-    """Like `pool.map`, which would read all of `items` first, with `ahead` calls in flight."""
+    """Map in order with `ahead` calls in flight. `pool.map` would read all of `items` first."""
     pending: deque[Future[_Out]] = deque()
     for item in items:
         pending.append(pool.submit(function, item))

@@ -1,4 +1,4 @@
-"""From an image as people have it to the square of RGB pixels that an extractor takes.
+"""Turning an image, as people have it, into the square of RGB pixels that an extractor takes.
 
 Every device of a fleet must prepare images alike, so this is the only place that does it.
 """
@@ -30,7 +30,7 @@ from fcil_proto.extractor import Preprocessing
 
 
 class UnreadableImage:
-    """Keeps the place of an image that `as_images` could not take. Reading it raises the reason."""
+    """A placeholder for an image that `as_images` could not take. Reading it raises the reason."""
 
     def __init__(self, message: str) -> None:
         self.message = message
@@ -59,13 +59,13 @@ _BUFFERS = (bytes, bytearray, memoryview)
 _READY = (str, os.PathLike, bytes, Image.Image, UnreadableImage, _FileContent, ImagePart)
 _CHUNK_BYTES = 2**18
 _MAY_HOLD_PASSWORD = re.compile(r"^[a-z]{2,}:/|:[^/\\]*@|[?&]\w+=", re.IGNORECASE)
-"""An address that was given for a path, with or without its scheme."""
+"""A pattern for an address that was given for a path, with or without its scheme."""
 FINGERPRINT_BYTES = 16
 _DEFAULT = Preprocessing()
 
 
 def as_image(image: object, *, bgr: bool = False) -> ImageSource:
-    """One image as a user gave it, in a form that can be read more than once.
+    """Return one image as a user gave it, in a form that can be read more than once.
 
     Args:
         image: A path, a file's bytes, a binary file object, a PIL image or a NumPy array. A file
@@ -85,7 +85,7 @@ def as_image(image: object, *, bgr: bool = False) -> ImageSource:
 
 
 def as_images(images: object, *, bgr: bool = False) -> Iterator[ImageSource]:
-    """`as_image` for one image or, lazily, for each of an iterable.
+    """Apply `as_image` to one image or, lazily, to each of an iterable.
 
     A member that is no image does not end the iteration. It becomes an `UnreadableImage`, whose
     ImageError is raised where it is read, as a damaged file's is.
@@ -165,7 +165,7 @@ def _type_name(value: object) -> str:
 
 
 def prepare(image: ImageSource, size: int, preprocessing: Preprocessing = _DEFAULT) -> Pixels:
-    """The image upright, in RGB and resized: a new uint8 array [size, size, 3]."""
+    """Return the image upright, in RGB and resized: a new uint8 array [size, size, 3]."""
     if isinstance(image, ImagePart):
         whole = upright_pixels(image.whole, image.region.whole_size(size), preprocessing)
         image, preprocessing = image.region.cut(whole), replace(preprocessing, fit="stretch")
@@ -174,7 +174,10 @@ def prepare(image: ImageSource, size: int, preprocessing: Preprocessing = _DEFAU
 
 
 def upright_pixels(image: ImageSource, size: int, preprocessing: Preprocessing) -> Pixels:
-    """All of the image in RGB, [height, width, 3]. A large JPEG is reduced as it is for `size`."""
+    """Return all of the image in RGB, [height, width, 3].
+
+    A large JPEG is reduced as it is for `size`.
+    """
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
         return image
     with _reading(image), Turn() as turn:
@@ -182,7 +185,7 @@ def upright_pixels(image: ImageSource, size: int, preprocessing: Preprocessing) 
 
 
 def deep_values(image: ImageSource) -> NDArray[Any] | None:
-    """The samples that a value range would apply to, or None for an image of 8 bits."""
+    """Return the samples that a value range would apply to, or None for an image of 8 bits."""
     with _reading(image), Turn() as turn:
         # The size reduces only JPEG files, which have 8 bits.
         pixels = _decode(image, 1, turn).pixels
@@ -190,7 +193,7 @@ def deep_values(image: ImageSource) -> NDArray[Any] | None:
 
 
 def fingerprint(image: ImageSource) -> bytes:
-    """A 16-byte hash of the content. Files are not decoded.
+    """Return a 16-byte hash of the content. Files are not decoded.
 
     A file and its bytes agree, and so do a PIL image and its array.
     """
@@ -210,21 +213,21 @@ def fingerprint(image: ImageSource) -> bytes:
 
 
 def is_single_image(value: object) -> bool:
-    """True for one image, false for a collection of them. Files and arrays are iterable too."""
+    """Return True for one image, and False for a collection. Files and arrays are iterable too."""
     if isinstance(value, np.ndarray):
         return value.ndim == 0 or (value.dtype.kind not in "OUS" and value.ndim != 4)
     return isinstance(value, (*_READY, *_BUFFERS)) or hasattr(value, "read")
 
 
 def file_content(image: ImageSource) -> bytes | None:
-    """The bytes of a file that was given as bytes or as an open file, or else None."""
+    """Return the bytes of a file that was given as bytes or as an open file, or else None."""
     if isinstance(image, _FileContent):
         return image.content
     return image if isinstance(image, bytes) else None
 
 
 def has_image_content(path: str | os.PathLike[str]) -> bool:
-    """Whether the file starts like an image of a supported format, whatever its name."""
+    """Return whether the file starts like an image of a supported format, whatever its name."""
     try:
         with _reading(path), _open_file(path) as file:
             open_image(file)
@@ -250,7 +253,7 @@ class Snapshot:
                 self._content = file.read()
 
     def pixels(self) -> Pixels:
-        """What `prepare` gives for the image."""
+        """Return what `prepare` gives for the image."""
         if not isinstance(self._content, bytes):
             return self._content
         with _reading(self._name):
@@ -258,7 +261,7 @@ class Snapshot:
 
 
 def shown_name(image: object) -> str:
-    """What a message calls an image or a video file."""
+    """Return what a message calls an image or a video file."""
     if isinstance(image, str | os.PathLike):
         path = os.fsdecode(image)
         is_address = _MAY_HOLD_PASSWORD.search(path) and not os.path.lexists(path)

@@ -24,7 +24,7 @@ _BFLOAT16 = {"INFERENCE_PRECISION_HINT": "bf16"}
 
 
 def import_openvino() -> ModuleType:
-    """The openvino module, with its telemetry off unless the host app has chosen."""
+    """Return the openvino module, with its telemetry off unless the host app has chosen."""
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # The import itself would report.
     try:
         import openvino
@@ -56,7 +56,7 @@ class OpenVinoSession:
             ) from error
 
     def run(self, images: NDArray[np.uint8]) -> Features:
-        """uint8 [N, size, size, 3] to float32 [N, dim]."""
+        """Return the features, float32 [N, dim], of uint8 images [N, size, size, 3]."""
         try:
             request = self._take_request()
             features: Features = request.infer({INPUT: images})[OUTPUT]

@@ -3,5 +3,8 @@
 from typing import Literal, get_args
 
 Provider = Literal["cpu", "cuda", "openvino", "openvino-bfloat16"]
-"""`cpu` and `cuda` are onnxruntime's. The other two run on the CPU too."""
+"""The ways to run an extractor.
+
+`cpu` and `cuda` are onnxruntime's. The other two run on the CPU too.
+"""
 PROVIDERS: tuple[Provider, ...] = get_args(Provider)

@@ -31,7 +31,10 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class ImagePart(Generic[_Image]):
-    """An image of its own, of which the extractor sees all, whatever its shape."""
+    """A region of an image, taken as an image of its own.
+
+    The extractor sees all of it, whatever its shape.
+    """
 
     whole: _Image
     region: Region

@@ -20,7 +20,7 @@ _CUDA_REMEDY = (
 
 
 def import_onnxruntime(extra: str = "cpu") -> ModuleType:
-    """The onnxruntime module, with its telemetry off unless the host app has chosen."""
+    """Return the onnxruntime module, with its telemetry off unless the host app has chosen."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
@@ -62,7 +62,7 @@ class Session:
         self._session._model_bytes = None
 
     def run(self, images: NDArray[np.uint8]) -> Features:
-        """uint8 [N, size, size, 3] to float32 [N, dim]."""
+        """Return the features, float32 [N, dim], of uint8 images [N, size, size, 3]."""
         try:
             if self._cuda:
                 binding = self._session.io_binding()  # One a call, since threads share a session.

@@ -28,7 +28,7 @@ def is_ip_address(host: str) -> bool:
 
 
 def host_name(text: str) -> str:
-    """A name or an IP address that an operator gave, as it is compared with `Host`."""
+    """Return a name or an IP address that an operator gave, as it is compared with `Host`."""
     host = text.lower().removeprefix("[").removesuffix("]")
     if not is_ip_address(host) and not re.fullmatch(_NAME, host):
         raise InputError(
@@ -39,7 +39,10 @@ def host_name(text: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
-    """`hosts` are the names that it answers to, besides loopback ones."""
+    """The checks on a caller.
+
+    `hosts` are the names that the service answers to, besides loopback.
+    """
 
     token: str = field(repr=False)
     hosts: frozenset[str]
@@ -81,7 +84,10 @@ class Access:
         return host in self.hosts or is_loopback(host) or (self.has_tls and is_ip_address(host))
 
     def page_link(self, url: str) -> str:
-        """A browser keeps its addresses, so this one has a code that the page spends at once."""
+        """Return a link to the camera page, with a code that the page spends at once.
+
+        The link has no token, since a browser keeps its addresses.
+        """
         if len(self._codes) == _MOST_LINKS:
             del self._codes[next(iter(self._codes))]
         code = secrets.token_hex(24)

@@ -44,7 +44,7 @@ def make_app(device: Device, access: Access, listener: IdleClosingSocket) -> web
 
 
 def _page_files() -> dict[str, tuple[str, bytes]]:
-    """Read once, so that no request's path is ever looked up on the disk."""
+    """Read the page's files once, so that no request's path is ever looked up on the disk."""
     return {
         "/" + file.name.removesuffix("index.html"): (_MEDIA_TYPES[suffix], file.read_bytes())
         for file in files(__package__).joinpath("page").iterdir()
@@ -95,7 +95,7 @@ def _guard(access: Access, listener: IdleClosingSocket, public_paths: frozenset[
 
 @web.middleware
 async def _as_replies(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Every failure becomes a JSON reply."""
+    """Run the handler, and turn every failure into a JSON reply."""
     try:
         return await handler(request)
     except FcilError as error:

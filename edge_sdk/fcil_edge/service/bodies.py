@@ -3,11 +3,11 @@
 import asyncio
 
 _SMALL_BYTES = 2**20
-"""A body never waits for this much. The limit on requests bounds the sum."""
+"""The size up to which a body never waits. The limit on requests bounds the sum."""
 
 
 class BodyMemory:
-    """What the bodies of one operation hold, until each is answered.
+    """The memory that the bodies of one operation hold, until each is answered.
 
     Past `most` bytes, one large body goes on and the others wait unread. If all of them waited,
     none would ever end.

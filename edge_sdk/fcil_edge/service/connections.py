@@ -20,12 +20,15 @@ _WARNING_SECONDS = 3600
 
 
 class IdleClosingSocket(socket.socket):
-    """When too many connections are idle, the one that has been so for longest gives way."""
+    """A listening socket that closes the longest idle connection when too many are idle."""
 
     def __init__(self, plain: socket.socket) -> None:
         super().__init__(plain.family, plain.type, plain.proto, plain.detach())
         self._idle: dict[int, socket.socket] = {}
-        """By file descriptor, oldest first. Some may have been closed since."""
+        """The idle connections by file descriptor, oldest first.
+
+        Some may have been closed since.
+        """
         self._calls = 0
         self._next_warning = 0.0
 
@@ -75,7 +78,10 @@ def _is_open(connection: socket.socket) -> bool:
 
 
 class HttpConnection(web.RequestHandler):
-    """aiohttp's own reply and log line would quote the request, which may hold the token."""
+    """An HTTP connection whose errors do not quote the request, which may hold the token.
+
+    aiohttp's own reply and log line would.
+    """
 
     def handle_error(
         self,

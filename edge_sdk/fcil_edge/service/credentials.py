@@ -13,7 +13,10 @@ _TOKEN = re.compile(rb"[A-Za-z0-9_-]{32,256}")
 
 
 def load_token(state: Path) -> str:
-    """Call it while the device is open, so that no other process makes one at the same time."""
+    """Return the service's token, which is made if the state folder has none.
+
+    Call this while the device is open, so that no other process makes one at the same time.
+    """
     file = state / TOKEN_FILE
     if not file.exists():
         write_atomically(file, f"{secrets.token_hex(24)}\n".encode(), private=True)

@@ -52,7 +52,7 @@ _CODE_OF_ERROR: dict[type, str] = {
 
 
 class RequestError(errors.InputError):
-    """The service itself refuses. `code` is a key of `FAILURES`."""
+    """A refusal by the service itself. `code` is a key of `FAILURES`."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

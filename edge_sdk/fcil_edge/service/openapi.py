@@ -33,7 +33,7 @@ _HEALTH = {
 
 
 def describe() -> _Json:
-    """An OpenAPI 3.1 document."""
+    """Return the service's description as an OpenAPI 3.1 document."""
     types = {Failure, *(kind for item in OPERATIONS for kind in (item.options, item.reply))}
     _, schemas = msgspec.json.schema_components(
         sorted(types, key=lambda kind: kind.__name__), ref_template="#/components/schemas/{name}"

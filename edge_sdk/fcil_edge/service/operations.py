@@ -63,7 +63,10 @@ def _learning(options: schemas.Learn) -> dict[str, Any]:
 
 
 def _edges(region: str | list[float] | None) -> list[float] | None:
-    """A query gives a region as one text with commas, or as a field that it repeats."""
+    """Return a region's edges.
+
+    A query gives them as one text with commas, or as a repeated field.
+    """
     try:
         return list(map(float, region.split(","))) if isinstance(region, str) else region
     except ValueError:
@@ -216,7 +219,10 @@ async def sign_in(call: ServiceCall[schemas.CallOptions]) -> schemas.SignedIn:
 
 
 class Operation:
-    """`run` gives it its name, its summary, and the types of its options and of its reply."""
+    """One operation of the API.
+
+    `run` gives it its name, its summary, and the types of its options and of its reply.
+    """
 
     def __init__(
         self,

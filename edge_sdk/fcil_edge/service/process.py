@@ -18,7 +18,7 @@ _NO_FLEET = (
 
 
 def serve(device: Device, state: Path, settings: ServiceSettings) -> None:
-    """Until Ctrl-C or SIGTERM."""
+    """Serve the device until Ctrl-C or SIGTERM."""
 
     async def until_stopped() -> None:
         stop = stop_signal()
@@ -34,7 +34,10 @@ def serve(device: Device, state: Path, settings: ServiceSettings) -> None:
 
 
 def _next_steps(service: Service, state: Path) -> str:
-    """Output often ends in a log, so it never has the token, and a link only on a terminal."""
+    """Return the text that tells the user how to reach the service.
+
+    Output often ends in a log, so the text never has the token, and has a link only on a terminal.
+    """
     page = service.page_link() if sys.stdout.isatty() else f"{service.url}/"
     read_token = f"cat {shlex.quote(str(state / TOKEN_FILE))}"
     trust = f"--cacert {shlex.quote(str(service.certificate))} " if service.certificate else ""

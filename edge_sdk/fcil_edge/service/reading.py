@@ -59,7 +59,10 @@ class Upload(io.BytesIO):
 
 
 class RequestReader:
-    """Options come from the query and from the body, which is a form or a JSON object."""
+    """A reader of one request.
+
+    Options come from the query and from the body, which is a form or a JSON object.
+    """
 
     def __init__(self, request: web.Request, body: Body, memory: BodyMemory) -> None:
         self._request, self._body, self._memory = request, body, memory
@@ -167,7 +170,10 @@ class RequestReader:
 
 
 def _query_fields(request: web.Request) -> list[tuple[str, str]]:
-    """`request.query` would let a label in another encoding through, garbled."""
+    """Return the query's fields.
+
+    `request.query` would let a label in another encoding through, garbled.
+    """
     try:
         return parse_qsl(request.rel_url.raw_query_string, keep_blank_values=True, errors="strict")
     except UnicodeDecodeError:
@@ -182,7 +188,10 @@ def _json_object(data: bytes) -> dict[str, Any]:
 
 
 def _names_of(part: BodyPartReader) -> tuple[str, str | None]:
-    """Return its field's name and its file's. aiohttp loses both if one has a `;` or a quote."""
+    """Return a form part's field name and file name.
+
+    aiohttp loses both if one has a `;` or a quote.
+    """
     headers = Message()
     headers[_DISPOSITION] = printable(part.headers.get(_DISPOSITION, ""))
     name = collapse_rfc2231_value(headers.get_param("name", "", _DISPOSITION))
@@ -199,7 +208,7 @@ def _field_text(name: str, data: bytes) -> str:
 
 
 def _by_name(fields: Iterable[tuple[str, str]]) -> dict[str, str | list[str]]:
-    """A field that is repeated becomes a list."""
+    """Return the fields' values by name. A field that is repeated becomes a list."""
     texts = defaultdict(list)
     for name, text in fields:
         texts[name].append(text)

@@ -151,7 +151,9 @@ class LabelScore(Struct):
 
 
 class Predicted(Struct):
-    """`score` is the probability of `label`, given that the image is of some known class.
+    """The answer for one image.
+
+    `score` is the probability of `label`, given that the image is of some known class.
 
     `unknown` says that it is probably of none. `novelty` is about how many standard deviations it
     is from a typical member of `label`. `top` has the best labels, best first.
@@ -170,7 +172,7 @@ class Predicted(Struct):
 
 
 class Predictions(Struct):
-    """One for each row, in order."""
+    """One prediction for each row, in order."""
 
     predictions: list[Predicted]
 
@@ -182,7 +184,7 @@ class ClassProgress(Struct):
 
 
 class Additions(Struct):
-    """The latest 1,000, newest first."""
+    """The latest 1,000 additions, newest first."""
 
     additions: list[Addition]
 
@@ -204,7 +206,7 @@ class SignedIn(Struct):
 
 
 class RequestLimits(Struct):
-    """Of one request."""
+    """The limits on one request."""
 
     upload_bytes: int = limits.UPLOAD_BYTES
     json_bytes: int = limits.JSON_BYTES
@@ -212,10 +214,12 @@ class RequestLimits(Struct):
 
 
 class ServiceStatus(Struct):
-    """`classes` are those that it can predict, wherever they were taught.
+    """The state of the device.
 
-    `floor` is the fewest views in a group that it shares. `counts` is what a sync would return
-    if nothing changed. `epsilon` is the ε under which it shares, or null if it has agreed to share
+    `classes` are the classes that it can predict, wherever they were taught.
+
+    `floor` is the fewest views in a group that it shares. `counts` is what a sync would return if
+    nothing changed. `epsilon` is the ε under which it shares, or null if it has agreed to share
     with no noise.
     """
 
@@ -232,7 +236,9 @@ class ServiceStatus(Struct):
 
 
 class Failure(Struct, omit_defaults=True):
-    """`error` is a fixed code, and `message` names the cause and the remedy.
+    """The reply to a request that failed.
+
+    `error` is a fixed code, and `message` names the cause and the remedy.
 
     If only some images failed, `result` is the usual reply, and says what became of the others.
     """

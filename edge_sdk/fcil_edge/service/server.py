@@ -27,14 +27,17 @@ _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LOOPBACK_HOSTS = frozenset(["localhost", "127.0.0.1", "::1"])
 _IDLE_SECONDS = 120
 _ACCEPTS = 16
-"""Connections accepted in one pass of the loop. Those that give way take a few passes to close."""
+"""The most connections accepted in one pass of the loop.
+
+Those that give way take a few passes to close.
+"""
 _STOP_SECONDS = 2
 """aiohttp waits this long for requests to end, twice over. A container gets 10 s to stop."""
 
 
 @dataclass(frozen=True)
 class ServiceSettings:
-    """`hosts` are more names that it answers to."""
+    """Where and how the service listens. `hosts` are more names that it answers to."""
 
     listen: str = "127.0.0.1:0"
     hosts: Sequence[str] = ()
@@ -44,14 +47,14 @@ class ServiceSettings:
 
 @dataclass(frozen=True)
 class Service:
-    """`certificate` is the file for clients to trust, if the service signed it itself."""
+    """A running service. `certificate` is the file for clients to trust, if it is self-signed."""
 
     url: str
     access: Access
     certificate: Path | None
 
     def page_link(self) -> str:
-        """A new link to the camera page, which works once."""
+        """Return a new link to the camera page, which works once."""
         return self.access.page_link(self.url)
 
 
@@ -112,14 +115,17 @@ def _given_context(settings: ServiceSettings) -> ssl.SSLContext | None:
 
 
 def _silent_logger() -> logging.Logger:
-    """aiohttp logs the lines of a malformed request, and one of them may hold the token."""
+    """Return a logger that drops everything.
+
+    aiohttp logs the lines of a malformed request, and one of them may hold the token.
+    """
     logger = logging.Logger("aiohttp, silenced")
     logger.disabled = True
     return logger
 
 
 def stop_signal() -> asyncio.Event:
-    """It is set by Ctrl-C or by SIGTERM. Call it in the main thread's running loop."""
+    """Return an event that Ctrl-C or SIGTERM sets. Call it in the main thread's running loop."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))

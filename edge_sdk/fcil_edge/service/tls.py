@@ -36,7 +36,10 @@ def server_context(certificate: Path, key: Path) -> ssl.SSLContext:
 
 
 def self_signed_context(state: Path, hosts: Iterable[str]) -> ssl.SSLContext:
-    """The certificate is kept, and is replaced only if it is damaged or lacks one of `hosts`."""
+    """Return a TLS context with a self-signed certificate.
+
+    The certificate is kept, and is replaced only if it is damaged or lacks one of `hosts`.
+    """
     certificate, key = state / CERTIFICATE_FILE, state / _KEY_FILE
     names = [_general_name(host) for host in sorted(hosts)]
     with contextlib.suppress(OSError, ValueError, x509.ExtensionNotFound):

@@ -8,7 +8,10 @@ from fcil_edge.storage.records import Use
 
 KEPT_ADDITIONS = 1000
 NO_ADDITION = 0
-"""Older than any. Images have it if they were unlearned, or learned before format 4."""
+"""The number for no addition, which is older than any.
+
+Images have it if they were unlearned, or learned before format 4.
+"""
 
 
 def add(db: sqlite3.Connection, now: float) -> int:
@@ -20,7 +23,7 @@ def add(db: sqlite3.Connection, now: float) -> int:
 
 
 def oldest(db: sqlite3.Connection) -> int:
-    """Parts with a lower number are of no addition that is kept."""
+    """Return the oldest kept addition's number. Parts with a lower one are of no kept addition."""
     return int(scalar(db, "SELECT min(id) FROM additions") or NO_ADDITION + 1)
 
 
@@ -29,7 +32,7 @@ def is_kept(db: sqlite3.Connection, number: int) -> bool:
 
 
 def with_images(db: sqlite3.Connection) -> list[tuple[int, float, str, int]]:
-    """(number, time, class, images), newest first, and then by the most images."""
+    """Return (addition, time, class, images) rows, newest first, and then by the most images."""
     query = (
         "SELECT id, time, class, images FROM additions JOIN counts ON counted = ? AND item = id "
         "ORDER BY id DESC, images DESC, class"
@@ -38,7 +41,7 @@ def with_images(db: sqlite3.Connection) -> list[tuple[int, float, str, int]]:
 
 
 def others_in_groups(db: sqlite3.Connection) -> list[tuple[int, int, int, bool]]:
-    """(addition, group, its other images, whether it is a piece), for groups that stand."""
+    """Return (addition, group, its other images, whether it is a piece) for groups that stand."""
     query = (
         "SELECT addition, number, groups.images - sum(frames), piece IS NOT NULL FROM counts "
         "CROSS JOIN parts ON parts.class = counts.class AND use = ? AND addition = item "

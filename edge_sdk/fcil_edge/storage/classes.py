@@ -7,7 +7,7 @@ from fcil_edge.storage.queries import scalar
 
 Sharing: TypeAlias = Literal["private", "blended", "open"]
 SHARINGS: tuple[Sharing, ...] = get_args(Sharing)
-"""From the strictest."""
+"""The kinds of sharing, from the strictest."""
 
 
 class OwnClass(NamedTuple):
@@ -16,7 +16,7 @@ class OwnClass(NamedTuple):
 
 
 def read_all(db: sqlite3.Connection) -> dict[str, OwnClass]:
-    """By key."""
+    """Return all of the app's classes, by key."""
     query = "SELECT class, name, coalesce(sharing, 'blended') FROM classes"
     return {key: OwnClass(name, sharing) for key, name, sharing in db.execute(query)}
 
@@ -35,7 +35,7 @@ def sharing_of(db: sqlite3.Connection, key: str) -> Sharing:
 
 
 def add(db: sqlite3.Connection, key: str, name: str) -> None:
-    """A class keeps the first spelling that it was given."""
+    """Add a class, unless it is known. A class keeps the first spelling that it was given."""
     db.execute("INSERT OR IGNORE INTO classes VALUES (?, ?, NULL)", (key, name))
 
 
@@ -44,7 +44,7 @@ def respell(db: sqlite3.Connection, key: str, name: str) -> None:
 
 
 def choose(db: sqlite3.Connection, key: str, sharing: Sharing | None) -> None:
-    """A class whose sharing was chosen stays, even with no image."""
+    """Store a class's sharing. A class whose sharing was chosen stays, even with no image."""
     db.execute("UPDATE classes SET sharing = ? WHERE class = ?", (sharing, key))
 
 
@@ -56,5 +56,5 @@ def drop_unused(db: sqlite3.Connection) -> None:
 
 
 def has_images(db: sqlite3.Connection) -> bool:
-    """Whether any class has one, or one that was unlearned is still known."""
+    """Return whether any class has an image, or an image that was unlearned is still known."""
     return bool(scalar(db, "SELECT 1 FROM parts LIMIT 1"))

@@ -128,7 +128,7 @@ def _adding(rule: _Rule, row: str, sign: str) -> str:
 
 
 def _tidying(rule: _Rule) -> str:
-    """A row that has come to nothing goes, and its class's name with it."""
+    """Return SQL that deletes a count that has come to nothing, and its class's name with it."""
     statement = (
         f"DELETE FROM counts WHERE counted = {rule.counted:d} AND item = {rule.item} AND "
         f"class = {rule.key} AND images = 0 AND views = 0 AND scenes = 0;"

@@ -28,7 +28,7 @@ class DamagedRowError(Exception):
 
 @contextlib.contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """Around the decoding of a stored value, and nothing else."""
+    """Raise DamagedRowError if decoding a stored value fails. Wrap nothing else in this."""
     try:
         yield
     except (ArithmeticError, TypeError, ValueError) as error:

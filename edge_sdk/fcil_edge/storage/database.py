@@ -19,15 +19,16 @@ FILE_NAME = "device.db"
 _BUSY_SECONDS = 60
 """A reader in another process holds the file while it solves a head."""
 _RESERVE_BYTES = 256 * 1024, 4 * 1024 * 1024
-"""The least and the most disk that is kept for sharing once the rest is full."""
+"""The least and the most disk space that is kept for sharing once the rest is full."""
 _IS_THROWAWAY = ContextVar("is_throwaway", default=False)
 
 
 @contextlib.contextmanager
 def throwaway_state() -> Iterator[None]:
-    """State that this thread opens meanwhile never waits for the disk, so a crash may damage it.
+    """Have state that this thread opens meanwhile never wait for the disk. A crash may damage it.
 
-    No other connection can read it. It is for a simulation's folders, which are deleted at its end.
+    No other connection can read such state. This is for a simulation's folders, which are deleted
+    at its end.
     """
     token = _IS_THROWAWAY.set(True)
     try:
@@ -37,7 +38,9 @@ def throwaway_state() -> Iterator[None]:
 
 
 class DeviceDatabase:
-    """One process owns a folder, and any of its threads may call. Others may open it `read_only`.
+    """The SQLite file of a state folder.
+
+    One process owns a folder, and any of its threads may call. Others may open it `read_only`.
 
     Raises StateError if the folder is in use, cannot be written, is damaged or is too new.
     """
@@ -102,7 +105,7 @@ class DeviceDatabase:
         return not (self._is_closed or self.is_forked)
 
     def check_open(self) -> None:
-        """Raises StateError once closed, and in a forked child, which shares the parent's file."""
+        """Raise StateError once closed, and in a forked child, which shares the parent's file."""
         if self.is_forked:
             raise StateError(
                 "A Device does not survive a fork. Open it in the child instead, or use a "
@@ -113,7 +116,10 @@ class DeviceDatabase:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All or nothing, and on disk at its end. One inside another is part of the outer one."""
+        """Open a transaction, which is all or nothing, and on disk at its end.
+
+        One inside another is part of the outer one.
+        """
         self.check_open()  # First, since a forked child may have inherited the lock held.
         with self._lock, blaming(self.folder):
             self.check_open()
@@ -129,7 +135,10 @@ class DeviceDatabase:
 
     @contextlib.contextmanager
     def _checking_on_failure(self) -> Iterator[None]:
-        """A changed byte can break any code. An error is damage only if a check finds some."""
+        """Check the file after an error, and raise DamagedRowError only if damage is found.
+
+        A changed byte can break any code.
+        """
         try:
             yield
         except FcilError:
@@ -143,18 +152,18 @@ class DeviceDatabase:
             raise
 
     def after_commit(self, callback: Callable[[], object]) -> None:
-        """Call this if the open transaction commits, before any other begins."""
+        """Call `callback` if the open transaction commits, before any other begins."""
         self._after_commit.append(callback)
 
     def outside_changes(self) -> int:
-        """A number that changes whenever another connection has written to the file."""
+        """Return a number that changes whenever another connection has written to the file."""
         self.check_open()
         with self._lock, blaming(self.folder):
             return int(self._watched.execute("PRAGMA data_version").fetchone()[0])
 
     @property
     def is_copy(self) -> bool:
-        """Whether this reads a migrated copy, which does not follow the file."""
+        """Whether this database reads a migrated copy, which does not follow the file."""
         return self._db is not self._watched
 
     def keep_reserve(self) -> None:
@@ -181,7 +190,7 @@ class DeviceDatabase:
 
 @contextlib.contextmanager
 def _connected(file: Path | None) -> Iterator[sqlite3.Connection]:
-    """To a file that exists or, with None, to memory."""
+    """Connect to a file that exists or, with None, to memory."""
     uri = f"{file.absolute().as_uri()}?mode=rw" if file else ":memory:"
     db = sqlite3.connect(
         uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
@@ -204,7 +213,7 @@ def _connected(file: Path | None) -> Iterator[sqlite3.Connection]:
 
 
 def _create(file: Path) -> None:
-    """The file appears whole, so an empty one is known to be damaged."""
+    """Create a database file. The file appears whole, so an empty one is known to be damaged."""
     partial = file.with_suffix(".new")
     partial.unlink(missing_ok=True)
     file.with_name(f"{file.name}-journal").unlink(missing_ok=True)

@@ -34,7 +34,7 @@ def add(
 
 
 def unacknowledged(db: sqlite3.Connection) -> list[int]:
-    """Their numbers, oldest first."""
+    """Return the numbers of the entries that are not acknowledged, oldest first."""
     query = "SELECT number FROM entries WHERE stage < ? ORDER BY number"
     return column(db, query, EntryStage.ACKNOWLEDGED)
 
@@ -47,7 +47,7 @@ def numbered(db: sqlite3.Connection, number: int) -> Entry:
 
 
 def acknowledged(db: sqlite3.Connection) -> dict[bytes, int]:
-    """Their numbers, by id."""
+    """Return the numbers of the acknowledged entries, by id."""
     return dict(
         db.execute("SELECT id, number FROM entries WHERE stage = ?", (EntryStage.ACKNOWLEDGED,))
     )
@@ -68,20 +68,23 @@ def delete_all(db: sqlite3.Connection) -> None:
 
 
 def last_task(db: sqlite3.Connection) -> int | None:
-    """The latest task that holds an entry from this device."""
+    """Return the latest task that holds an entry from this device."""
     query = "SELECT max(task) FROM entries WHERE stage = ?"
     task = scalar(db, query, EntryStage.ACKNOWLEDGED)
     return None if task is None else int(task)
 
 
 def limit_tasks(db: sqlite3.Connection, task: int) -> None:
-    """The fleet has gone back, and has no entry or group from here in a later task."""
+    """Lower the task of every later entry and group to `task`, since the fleet has gone back."""
     for table in "entries", "groups":
         db.execute(f"UPDATE {table} SET task = :task WHERE task > :task", {"task": task})
 
 
 def new_origin(db: sqlite3.Connection) -> int:
-    """Images that are stored together have one origin, from which their claims are derived."""
+    """Store a new origin, and return its id.
+
+    Images that are stored together have one origin, from which their claims are derived.
+    """
     query = "INSERT INTO origins VALUES (NULL, ?, 0)"
     return db.execute(query, (secrets.token_bytes(16),)).lastrowid or 0
 
@@ -91,7 +94,10 @@ def last_origin(db: sqlite3.Connection) -> int:
 
 
 def take_claims(db: sqlite3.Connection, origins: Iterable[int]) -> dict[int, bytes]:
-    """The next claim of each origin. Copies of a folder derive the same ones, in the same order."""
+    """Take the next claim of each origin.
+
+    Copies of a folder derive the same ones, in the same order.
+    """
     found = rows_among(db, "SELECT id, secret, uses FROM origins WHERE id IN ({})", origins)
     rows_among(db, "UPDATE origins SET uses = uses + 1 WHERE id IN ({})", [r[0] for r in found])
     return {

@@ -28,7 +28,10 @@ def extractor_path(folder: Path, space: str) -> Path:
 
 
 def read_extractor(store: DeviceStore, space: str) -> bytes:
-    """The content of the folder's file for `space`. Raises ExtractorError if it is not whole."""
+    """Return the content of the folder's file for `space`.
+
+    Raises ExtractorError if it is not whole.
+    """
     if name := vector_name(space):
         raise ExtractorError(
             f"This device is for plain vectors of the space {name!r}, so it has no extractor and "
@@ -84,7 +87,7 @@ class ExtractorCache:
             self._store.save_fleet(replace(fleet, extractor_hashes=hashes))
 
     def note_scale(self, extractor: Extractor) -> None:
-        """Store its scale, for the calls that load no extractor."""
+        """Store an extractor's scale, for the calls that load no extractor."""
         store, space = self._store, extractor.info.space
         if space not in store.fleet.scales or extractor.info.scale is not None:
             scale = extractor.scale
@@ -99,7 +102,10 @@ class ExtractorCache:
             return path.exists() and file_sha256(path) == sha256
 
     def load(self, space: str) -> Extractor:
-        """Raises ExtractorError if the file is missing or damaged, or fails on this processor."""
+        """Return the extractor of `space`, loading it if need be.
+
+        Raises ExtractorError if the file is missing or damaged, or fails on this processor.
+        """
         if extractor := self._loaded.get(space):
             return extractor
         self._store.check_open()
@@ -111,14 +117,14 @@ class ExtractorCache:
             return self._loaded[space]
 
     def find(self, space: str | None) -> Extractor | None:
-        """The extractor of `space`, if the device has one that works."""
+        """Return the extractor of `space`, if the device has one that works."""
         try:
             return self.load(space) if space else None
         except ExtractorError:
             return None
 
     def downloaded(self, file: ExtractorFile) -> int:
-        """How much of `file` is here from earlier tries."""
+        """Return how much of `file` is here from earlier tries."""
         partial = self._partial(file)
         with blaming(self._store.folder):
             return partial.stat().st_size if partial.exists() else 0
@@ -141,7 +147,7 @@ class ExtractorCache:
         return True
 
     def keep_only(self, spaces: Collection[str]) -> None:
-        """Free the memory and the disk of the others."""
+        """Free the memory and disk of extractors that are neither of `spaces` nor provisioned."""
         folder = self._store.folder
         with self._lock, blaming(folder):
             wanted = {*spaces, *self.provisioned}

@@ -98,7 +98,10 @@ def _write(db: sqlite3.Connection, name: str, data: bytes) -> None:
 
 
 def _move_memory(db: sqlite3.Connection, data: bytes) -> bytes:
-    """Format 1 had one record, and a reader ignores fields that it lacks. Returns the salt."""
+    """Split format 1's one record into those of format 2, and return the salt.
+
+    A reader ignores fields that it lacks.
+    """
     with decoding("record"):
         memory = msgspec.msgpack.decode(data, type=dict[str, Any])
     plan, space = memory.pop("plan", None), memory.pop("space", None)
@@ -113,7 +116,7 @@ def _move_memory(db: sqlite3.Connection, data: bytes) -> bytes:
 
 
 def _move_contributions(db: sqlite3.Connection) -> dict[tuple[int, str], int]:
-    """Returns the number of the first group of each class in each contribution."""
+    """Move the contributions, and return the number of each class's first group in each."""
     first_groups: dict[tuple[int, str], int] = {}
     query = "SELECT seq, id, task, message FROM old_contributions ORDER BY seq"
     for number, entry_id, task, data in db.execute(query):
@@ -159,7 +162,7 @@ def _move_groups(
 
 
 def _signature(vector: bytes) -> bytes:
-    """Format 2 hashes the signed square roots of the features."""
+    """Return a vector's signature. Format 2 hashes the signed square roots of the features."""
     values = np.frombuffer(vector, "<f4")[None]
     return similarity_hashes(np.copysign(np.sqrt(np.abs(values)), values)).tobytes()
 
@@ -167,7 +170,10 @@ def _signature(vector: bytes) -> bytes:
 def _move_features(
     db: sqlite3.Connection, salt: bytes, first_groups: dict[tuple[int, str], int]
 ) -> None:
-    """Held features become views. Those kept for rounds count as part of their class's groups."""
+    """Turn held features into views.
+
+    Those kept for rounds count as part of their class's groups.
+    """
     query = (
         "SELECT id, hash, class, name, contribution, space, paired_space, vector, paired "
         "FROM old_features JOIN old_vectors USING (id) ORDER BY id"

@@ -72,7 +72,10 @@ def _record(db: sqlite3.Connection, name: str) -> Any:
 
 
 class _Mover:
-    """A sum becomes the part of the same id, and a view the scene of the same id."""
+    """The mover of format 3's rows into format 4's tables.
+
+    A sum becomes the part of the same id, and a view the scene of the same id.
+    """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
@@ -85,7 +88,10 @@ class _Mover:
         return int(self._db.execute(query, (table,)).fetchone()[0])
 
     def move_views(self) -> None:
-        """A private frame whose hash was not kept cannot be told, so its view is never shared."""
+        """Move the views.
+
+        A private frame whose hash was not kept cannot be told, so its view is never shared.
+        """
         self._db.execute(
             "INSERT INTO views SELECT id, space, class, id, group_number IS NOT NULL OR EXISTS "
             "(SELECT 1 FROM old_sums WHERE view = old_views.id AND use = ? AND traced < frames), "
@@ -94,7 +100,10 @@ class _Mover:
         )
 
     def move_sums(self) -> None:
-        """Those of grouped frames go with their groups, as do images that were learned again."""
+        """Move the sums.
+
+        Those of grouped frames go with their groups, as do images that were learned again.
+        """
         db = self._db
         db.execute(
             "INSERT INTO vectors SELECT ?, id, space, vector FROM old_sums JOIN old_vectors "
@@ -152,7 +161,10 @@ class _Mover:
         self._add_group(group, is_traced=bool(own))
 
     def _add_pooled(self, group: Row, pooled: list[Row], use: int, pool: int) -> None:
-        """Once a group's sums were deleted, format 3 did not know which view had an image."""
+        """Add the parts of a group's pooled images.
+
+        Once a group's sums were deleted, format 3 did not know which view had an image.
+        """
         about = group["number"], pool
         if use == _GROUPED and all(image["use"] == _GROUPED for image in pooled):
             for number, same_sum in groupby(sorted(pooled, key=_sum_of), _sum_of):
@@ -170,7 +182,10 @@ class _Mover:
                 self._add_part(group["class"], use, view, len(run), run, about[0], weight, pool)
 
     def _add_untraced(self, group: Row, use: int, pool: int) -> None:
-        """Format 1 counted each image as a view. It gave a class's features to its first group."""
+        """Add a part for each image of a group of format 1.
+
+        Format 1 counted each image as a view. It gave a class's features to its first group.
+        """
         query = (
             "SELECT old_sums.id, view FROM old_views JOIN old_sums ON view = old_views.id "
             "WHERE group_number = ? AND use = ? ORDER BY old_sums.id DESC"
@@ -219,7 +234,10 @@ class _Mover:
             db.execute("INSERT INTO verdicts VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def _piece(self, group: Row, piece: Row) -> bytes:
-        """Its seed was derived from its sum, which a withdrawn piece no longer keeps."""
+        """Return a piece in its new form.
+
+        Its seed was derived from its sum, which a withdrawn piece no longer keeps.
+        """
         floor, word_bytes, epsilon, whitening = _decode(piece["terms"])
         size = len(piece["total"]) // word_bytes, word_bytes
         layout = group["space"], group["paired_space"], *size, epsilon, whitening
@@ -231,7 +249,7 @@ class _Mover:
         return msgspec.msgpack.encode((layout, floor, seed, total, name))
 
     def move_images_of_no_known_group(self) -> None:
-        """They were shared in format 1 and are in no sum, or were unlearned."""
+        """Move the images that were shared in format 1 and are in no sum, or were unlearned."""
         query = (
             "SELECT * FROM old_images WHERE group_number = ? AND "
             "NOT EXISTS (SELECT 1 FROM old_sums WHERE id = sum) ORDER BY class"
@@ -302,7 +320,10 @@ def _class_of(image: Row) -> str | None:
 
 
 def _move_entries(db: sqlite3.Connection) -> None:
-    """An entry now names only its groups. One that has changed since is then left out of it."""
+    """Rewrite each entry to name only its groups.
+
+    A group that has changed since is then left out of the entry.
+    """
     for number, data in db.execute("SELECT number, record FROM entries").fetchall():
         record = _decode(data)
         if record["type"] == "amendment":

@@ -21,29 +21,29 @@ class Group(NamedTuple):
     views: int
     images: int
     is_open: bool
-    """It is one view of a class that was open, so only an open class may send it."""
+    """Whether the group is one view of a class that was open, so only an open class may send it."""
     space: str
-    """The one in which it was first sent."""
+    """The feature space in which the group was first sent."""
     packed_guesses: bytes | None
     packed_piece: bytes | None
     has_features: bool
-    """Its parts may still have their own vectors, for rounds."""
+    """Whether the group's parts may still have their own vectors, for rounds."""
     wanted: str | None
-    """The class that it should be in, which follows from the record. None is none."""
+    """The class that the group should be in, which follows from the record, or None for none."""
     told: str | None
     """The class that the fleet was last given. `state` says what became of that."""
     state: int
     revision: int = 0
     task: int | None = None
-    """That of its last acknowledged entry."""
+    """The task of the group's last acknowledged entry."""
     former_class: str | None = None
-    """The class in which the device's head has it, if it has left that since."""
+    """The class in which the device's head has the group, if the group has left that since."""
     is_away: bool = False
-    """It was made before a `leave`, and the device's present fleet, if any, is not to have it."""
+    """Whether the group was made before a `leave`, and the present fleet is not to have it."""
 
     @property
     def guesses(self) -> dict[str, int]:
-        """How many of its views the fleet's head took for each class."""
+        """How many of the group's views the fleet's head took for each class."""
         packed = self.packed_guesses
         return records.decode(packed, dict[str, int]) if packed else {}
 
@@ -53,7 +53,7 @@ class Group(NamedTuple):
 
     @property
     def is_settled(self) -> bool:
-        """Whether the fleet has it, in the class that it should be in."""
+        """Whether the fleet has the group, in the class that it should be in."""
         return self.state in IN_FLEET and self.wanted is not None and self.wanted == self.told
 
 
@@ -62,13 +62,13 @@ def pack_guesses(guesses: Mapping[str, int]) -> bytes | None:
 
 
 def add(db: sqlite3.Connection, group: Group) -> int:
-    """Returns the number that it gets."""
+    """Store a new group, and return the number that it gets."""
     query = f"INSERT INTO groups VALUES (NULL{', ?' * (len(group) - 1)})"
     return db.execute(query, group[1:]).lastrowid or 0
 
 
 def update(db: sqlite3.Connection, changed: Iterable[Group]) -> None:
-    """Store all that can change."""
+    """Store the fields of these groups that can change."""
     db.executemany(
         "UPDATE groups SET space = ?, guesses = ?, piece = ?, has_features = ?, wanted = ?, "
         "told = ?, state = ?, revision = ?, task = ?, former_class = ?, is_away = ? "
@@ -109,7 +109,7 @@ def in_state(db: sqlite3.Connection, state: GroupState, most: int = -1) -> list[
 
 
 def changed(db: sqlite3.Connection, most: int = -1) -> list[Group]:
-    """Those that should be in another class than the fleet was given, or in none."""
+    """Return groups that should be in another class than the fleet was given, or in none."""
     query = (
         "SELECT * FROM groups INDEXED BY changed_groups "
         "WHERE wanted IS NOT told AND state != ? LIMIT ?"
@@ -123,7 +123,7 @@ def with_features(db: sqlite3.Connection) -> list[Group]:
 
 
 def past_their_rounds(db: sqlite3.Connection, before_task: int) -> list[int]:
-    """Groups that still have features, though they are in a task before this, or found no room."""
+    """Return groups that still have features, though in an earlier task or refused for room."""
     query = (
         "SELECT number FROM groups INDEXED BY groups_with_features WHERE has_features AND "
         f"(({IS_IN_FLEET} AND wanted IS told AND task < ?) OR state = ?)"
@@ -155,7 +155,7 @@ def put_all_away(db: sqlite3.Connection) -> None:
 
 
 def forget_the_fleet(db: sqlite3.Connection) -> None:
-    """No group has been told to any fleet, or has scores that its head gave."""
+    """Mark every group as told to no fleet, and delete the scores that a fleet's head gave."""
     db.execute(
         "UPDATE groups SET told = NULL, task = NULL, former_class = NULL, guesses = NULL, "
         "state = CASE state WHEN :abandoned THEN state ELSE :stored END",
@@ -164,7 +164,7 @@ def forget_the_fleet(db: sqlite3.Connection) -> None:
 
 
 def forget_former_classes(db: sqlite3.Connection, head_tasks: int) -> None:
-    """Of groups whose last change is in the device's head."""
+    """Clear the former class of the groups whose last change is in the device's head."""
     db.execute(
         "UPDATE groups INDEXED BY groups_taken_back SET former_class = NULL "
         "WHERE former_class IS NOT NULL AND wanted IS told AND state != ? AND task < ?",
@@ -173,7 +173,7 @@ def forget_former_classes(db: sqlite3.Connection, head_tasks: int) -> None:
 
 
 def views_taken_back(db: sqlite3.Connection) -> dict[str, int]:
-    """By class: views that the device's head still has there, though they have left it since."""
+    """Count, by class, the views that the device's head still has there though they have left."""
     query = (
         "SELECT former_class, sum(views) FROM groups "
         "WHERE former_class IS NOT NULL AND wanted IS NOT former_class GROUP BY 1"
@@ -182,7 +182,7 @@ def views_taken_back(db: sqlite3.Connection) -> dict[str, int]:
 
 
 def images_from_task(db: sqlite3.Connection, task: int) -> list[tuple[str, int]]:
-    """(class, images) of those in this task or a later one, but for any that have a verdict."""
+    """Return (class, images) for the groups in `task` or later that have no verdict."""
     query = (
         f"SELECT wanted, sum(images) FROM groups WHERE {IS_IN_FLEET} AND task >= ? AND "
         "wanted = told AND NOT EXISTS "

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 
 def additions_from(db: sqlite3.Connection, key: str, first: int) -> Iterator[int]:
-    """Those that have held parts in the class, in order."""
+    """Yield the additions from `first` on that have held parts in the class, in order."""
     query = f"SELECT min(addition) FROM parts WHERE class = ? AND {_HELD} AND addition >= ?"
     while (number := scalar(db, query, key, first)) is not None:
         yield number
@@ -42,12 +42,12 @@ def additions_from(db: sqlite3.Connection, key: str, first: int) -> Iterator[int
 
 
 def latest_parts(db: sqlite3.Connection, most: int) -> list[int]:
-    """The newest held parts, of any class."""
+    """Return the newest held parts, of any class."""
     return column(db, f"SELECT id FROM parts WHERE {_HELD} ORDER BY id DESC LIMIT ?", most)
 
 
 def reaches(db: sqlite3.Connection, key: str, addition: int, floor: int) -> bool:
-    """Whether an addition has this many scenes in the class that are held or in groups."""
+    """Return whether an addition has this many scenes in the class that are held or in groups."""
     query = (
         "SELECT count(*) FROM (SELECT DISTINCT scene FROM parts WHERE class = ? AND "
         f"use IN ({Use.HELD:d}, {Use.GROUPED:d}) AND addition = ? LIMIT ?)"
@@ -58,7 +58,7 @@ def reaches(db: sqlite3.Connection, key: str, addition: int, floor: int) -> bool
 def first_views(
     db: sqlite3.Connection, choice: Choice, sources: Sequence[range], most: int
 ) -> list[Place]:
-    """Up to `most`, from these ranges of additions."""
+    """Return up to `most` held views from these ranges of additions."""
     query = (
         f"SELECT DISTINCT scene, {'view' if choice.is_open else 'NULL'} FROM parts "
         f"INDEXED BY parts_by_class WHERE class = ? AND {_HELD} AND addition >= ? AND addition < ? "
@@ -76,7 +76,7 @@ def first_views(
 def parts_of(
     db: sqlite3.Connection, choice: Choice, sources: Sequence[range], places: Sequence[Place]
 ) -> list[list[ViewPart]]:
-    """For each of the views that `first_views` gave, its parts from those additions."""
+    """Return, for each of the views that `first_views` gave, its parts from those additions."""
     first, others = sources[0], {source.start for source in sources[1:]}
     condition = f"scene = ? AND {_HELD}{' AND view = ?' * choice.is_open}{choice.has_spaces}"
     found = (

@@ -19,25 +19,25 @@ class KnownImage(NamedTuple):
     id: int
     hash: bytes
     origin: int | None
-    """The source of its claim: see `entries.take_claims`."""
+    """The source of the image's claim: see `entries.take_claims`."""
     subject: str | None
     is_spent: bool
-    """It was shared in a group that is not known here: in format 1, or by a copy of the folder."""
+    """Whether the image was shared in a group unknown here: in format 1, or by a folder's copy."""
     part: ViewPart
 
     @property
     def key(self) -> str | None:
-        """None if it was unlearned."""
+        """The key of the image's class, or None if the image was unlearned."""
         return self.part.key
 
     @property
     def is_awaited(self) -> bool:
-        """Whether it is in a withdrawn group, and has not been given to the device again since."""
+        """Whether the image is in a withdrawn group, and has not been given again since."""
         return self.part.pool is not None and self.part.use in (Use.LOCAL, Use.REST)
 
     @property
     def is_untraced(self) -> bool:
-        """Whether it is in a group of format 1, which did not record its images."""
+        """Whether the image is in a group of format 1, which did not record its images."""
         return self.part.use == Use.GROUPED and self.part.group is None
 
 
@@ -53,7 +53,7 @@ def find(db: sqlite3.Connection, hashes: Iterable[bytes]) -> dict[bytes, KnownIm
 def add(
     db: sqlite3.Connection, rows: Iterable[tuple[bytes, int, int | None, str | None, bool]]
 ) -> None:
-    """Each is (hash, part, origin, subject, is_spent)."""
+    """Store images, each given as (hash, part, origin, subject, is_spent)."""
     insert_rows(db, "INSERT INTO images (hash, part, origin, subject, is_spent) VALUES {}", rows)
 
 
@@ -63,7 +63,7 @@ def delete(db: sqlite3.Connection, image: int) -> None:
 
 
 def in_parts(db: sqlite3.Connection, parts: Iterable[int]) -> list[tuple[int, int, bytes, int]]:
-    """(part, id, hash, origin) of each of their images."""
+    """Return (part, id, hash, origin) for each image of these parts."""
     return rows_among(db, "SELECT part, id, hash, origin FROM images WHERE part IN ({})", parts)
 
 
@@ -73,13 +73,13 @@ def origin_in(db: sqlite3.Connection, part: int) -> int | None:
 
 
 def subjects_in(db: sqlite3.Connection, parts: Iterable[int]) -> list[tuple[int, str]]:
-    """(part, subject)"""
+    """Return the distinct pairs (part, subject) of these parts' images."""
     query = "SELECT DISTINCT part, subject FROM images WHERE +subject NOTNULL AND part IN ({})"
     return rows_among(db, query, parts)
 
 
 def is_subject_shared(db: sqlite3.Connection, subject: str) -> bool:
-    """Whether an image of it, in any class, has been in a group."""
+    """Return whether an image of the subject, in any class, has been in a group."""
     query = (
         "SELECT 1 FROM images CROSS JOIN parts ON parts.id = part "
         "WHERE subject = ? AND (is_spent OR +group_number NOTNULL) LIMIT 1"
@@ -88,7 +88,10 @@ def is_subject_shared(db: sqlite3.Connection, subject: str) -> bool:
 
 
 def place_of_subject(db: sqlite3.Connection, key: str, subject: str) -> tuple[int | None, ...]:
-    """Its scene in the class, and one of its views. Both are None if it has none."""
+    """Return the subject's scene in the class, and one of its views.
+
+    Both are None if it has none.
+    """
     query = (
         "SELECT scene, view FROM images CROSS JOIN parts ON parts.id = part "
         "WHERE subject = ? AND class = ? ORDER BY images.id DESC LIMIT 1"
@@ -111,7 +114,10 @@ def forget(db: sqlite3.Connection, some: Sequence[ViewPart]) -> Counter[int]:
 
 
 def spend_held(db: sqlite3.Connection, origins: Iterable[int]) -> set[int]:
-    """A copy of the folder has shared the held images of these origins. Returns their views."""
+    """Mark the held images of these origins as shared by a copy of the folder.
+
+    Return their views.
+    """
     query = (
         "SELECT images.id, view FROM parts CROSS JOIN images ON part = parts.id "
         "WHERE use = ? AND origin IN ({})"

@@ -16,7 +16,7 @@ from fcil_edge.storage.records import Use
 from fcil_edge.storage.vectors import Owner
 
 ANY_USE = f"use IN ({', '.join(f'{use:d}' for use in Use)})"
-"""Lets a query use the columns of an index that follow `use`."""
+"""An SQL condition that lets a query use the columns of an index that follow `use`."""
 _HAS_SPACE = (
     "EXISTS (SELECT 1 FROM vectors WHERE owner = coalesce(pool, id) AND space = ? AND "
     f"kind = CASE WHEN pool IS NULL THEN {Owner.PART:d} ELSE {Owner.POOL:d} END)"
@@ -26,7 +26,7 @@ _HAS_SPACE = (
 class ViewPart(NamedTuple):
     id: int
     key: str | None
-    """None once it is unlearned."""
+    """The key of the part's class, or None once the part is unlearned."""
     use: int
     addition: int
     scene: int | None
@@ -41,16 +41,19 @@ class ViewPart(NamedTuple):
 
     @property
     def views(self) -> float:
-        """What it counts for in its group."""
+        """The views that the part counts for in its group."""
         return self.frames * (self.weight or 0)
 
     def unlearned(self) -> "ViewPart":
-        """It keeps only its place in its group."""
+        """Return the part as unlearned: it keeps only its place in its group."""
         return self._replace(key=None, use=Use.GONE, addition=NO_ADDITION, scene=None, view=None)
 
 
 def last_id(db: sqlite3.Connection) -> int:
-    """Ids are never used again, so later ones are all above this."""
+    """Return the highest id that a part has had.
+
+    Ids are never used again, so later ones are all above it.
+    """
     return int(scalar(db, "SELECT seq FROM sqlite_sequence WHERE name = 'parts'") or 0)
 
 
@@ -74,7 +77,7 @@ def put_in_groups(db: sqlite3.Connection, grouped: Iterable[ViewPart]) -> None:
 
 
 def delete(db: sqlite3.Connection, ids: Sequence[int]) -> None:
-    """With their own vectors."""
+    """Delete these parts, with their own vectors."""
     rows_among(db, "DELETE FROM parts WHERE id IN ({})", ids)
     vectors.delete(db, Owner.PART, ids)
 
@@ -116,7 +119,7 @@ def groups_of_class(db: sqlite3.Connection, key: str) -> list[int]:
 
 
 def any_only_in(db: sqlite3.Connection, key: str, uses: Sequence[Use], old: str, new: str) -> bool:
-    """Whether a part of the class, with one of these uses, has the space `old` but not `new`."""
+    """Return whether a part of the class, with one of `uses`, has the space `old` but not `new`."""
     query = f"SELECT 1 FROM parts WHERE {_lacking_space(uses)} AND {_HAS_SPACE}"
     return bool(scalar(db, query, key, new, old))
 
@@ -124,7 +127,7 @@ def any_only_in(db: sqlite3.Connection, key: str, uses: Sequence[Use], old: str,
 def images_lacking(
     db: sqlite3.Connection, key: str, uses: Sequence[Use], space: str
 ) -> dict[int | None, int]:
-    """By group: the class's known images, with one of these uses, that lack `space`."""
+    """Count, by group, the class's known images that have one of these uses and lack `space`."""
     query = f"SELECT group_number, sum(traced) FROM parts WHERE {_lacking_space(uses)} GROUP BY 1"
     return dict(db.execute(query, (key, space)))
 

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 PAGE = 256
-"""Rows that are read at once. It bounds memory, and is under SQLite's limit on parameters."""
+"""The rows that are read at once. It bounds memory, and is under SQLite's limit on parameters."""
 _INSERTED_ROWS = 16
 HASHES = 2**32
 
 
 def hash_of(number: str) -> str:
-    """SQL that spreads a column of consecutive numbers evenly below `HASHES`: Fibonacci hashing.
+    """Return SQL that spreads a column of consecutive numbers evenly below `HASHES`.
+
+    This is Fibonacci hashing.
 
     An index stores it, so a change needs a migration.
     """
@@ -21,7 +23,7 @@ def hash_of(number: str) -> str:
 
 
 def marks(values: Sized) -> str:
-    """The parameters of an `IN (...)`."""
+    """Return the parameters of an `IN (...)`."""
     return ",".join("?" * len(values))
 
 
@@ -32,7 +34,7 @@ def pages(items: Iterable[_T], size: int = PAGE) -> Iterator[list[_T]]:
 
 
 def scalar(db: sqlite3.Connection, query: str, *arguments: object) -> Any:
-    """The first value of the first row, or None."""
+    """Return the first value of the first row, or None."""
     row = db.execute(query, arguments).fetchone()
     return row[0] if row else None
 

@@ -21,35 +21,38 @@ class Use(enum.IntEnum):
     """What may be done with the frames of a part."""
 
     HELD = 1
-    """They will be shared."""
+    """The frames will be shared."""
     GROUPED = 2
-    """They are in a group that the fleet has, or should have."""
+    """The frames are in a group that the fleet has, or should have."""
     PRIVATE = 3
     LOCAL = 4
-    """They repeat a view that was shared, or are in a group that the fleet should not have."""
+    """The frames repeat a shared view, or are in a group that the fleet should not have."""
     REST = 5
-    """Others of their group were unlearned. It is withdrawn until all are learned again."""
+    """Other frames of the group were unlearned. It is withdrawn until all are learned again."""
     GONE = 6
-    """They were unlearned. The part keeps their hashes, and their place in their group."""
+    """The frames were unlearned. The part keeps their hashes, and their place in their group."""
 
 
 class GroupState(enum.IntEnum):
     """What the device knows of a group's place in the fleet. docs/architecture.md has a diagram."""
 
     OFFERED = 1
-    """It is in a contribution that has not been acknowledged."""
+    """The group is in a contribution that has not been acknowledged."""
     STORED = 2
-    """The fleet has it in the class that it was told, or in none."""
+    """The fleet has the group in the class that it was told, or in none."""
     NO_ROOM = 3
-    """The fleet had no room for the class that it was told."""
+    """The fleet had no room for the class that it was told for the group."""
     ABANDONED = 4
-    """It is never sent again: a copy of the folder may have shared it, or its mean is lost."""
+    """The group is never sent again: a folder's copy may have shared it, or its mean is lost."""
     UNSURE = 5
-    """The fleet may have it in any class, or not at all. An amendment settles that."""
+    """The fleet may have the group in any class, or not at all. An amendment settles that."""
     UNCONFIRMED = 6
-    """It was stored in format 1, in which a removed class left no trace. A review settles that."""
+    """The group was stored in format 1, in which a removed class left no trace.
+
+    A review settles that.
+    """
     LACKING = 7
-    """The fleet has no mean of it, so it is to be offered."""
+    """The fleet has no mean of the group, so it is to be offered."""
 
 
 class EntryStage(enum.IntEnum):
@@ -113,16 +116,25 @@ class Identity(StoredRecord, frozen=True):
     code_hash: bytes = b""
     authority: bytes = b""
     pins: Pins | None = None
-    """From the join code or, if that had none, from the first plan. Its ε follows the plans."""
+    """What the device has agreed to: from the join code or, if that had none, from the first plan.
+
+    Its ε follows the plans.
+    """
     epsilon: float | None = None
-    """The owner's own limit, which takes the place of that in `pins`."""
+    """The owner's own limit on ε, which takes the place of that in `pins`."""
     helper: StoredHelper | None = None
     name: str = ""
-    """What the operator sees it as."""
+    """The name under which the operator sees the device."""
     membership: int = 0
-    """Fleets are numbered in the order in which the device first joined them."""
+    """The present fleet's number.
+
+    Fleets are numbered in the order in which they were first joined.
+    """
     former: tuple["Identity", ...] = ()
-    """By membership, who it was in each fleet that it has left. It is the same if it returns."""
+    """The device's identity in each fleet that it has left, by membership.
+
+    It is the same if it returns.
+    """
 
     def __repr__(self) -> str:
         return "Identity(...)"
@@ -134,12 +146,12 @@ class Identity(StoredRecord, frozen=True):
 
     @property
     def has_returned(self) -> bool:
-        """Whether its fleet is one that it has left before."""
+        """Whether the device's fleet is one that it has left before."""
         return self.membership < len(self.former)
 
     @property
     def strictest_epsilon(self) -> float | None:
-        """The lowest of the owner's limit, the codes' and the fleet's."""
+        """The lowest ε of the owner's limit, the codes' and the fleet's."""
         others = (item.epsilon for item in (self.pins, self.helper) if item)
         return min(filter(None, (self.epsilon, *others)), default=None)
 
@@ -177,24 +189,24 @@ class FleetRecord(StoredRecord, frozen=True):
     edition: int = 0
     standing_mark: bytes = b""
     aliases: dict[str, str] = {}
-    """The name now, by the `name_key` of each earlier name."""
+    """Each class's present name, by the `name_key` of each earlier name."""
     blocked: frozenset[str] = frozenset()
     """The `name_key` of each name that the operator keeps out."""
     held_back: str = ""
     is_arriving: bool = False
-    """After `leave`: the next plan decides which of the groups that are away the fleet gets."""
+    """Set after `leave`: the next plan decides which of the groups that are away the fleet gets."""
     takes_earlier_groups: bool = False
-    """Whether the fleet that it has arrived in is a plain one."""
+    """Whether the fleet that the device has arrived in is a plain one."""
     vector_length: int | None = None
-    """For plain vectors, once it is known."""
+    """The length of plain vectors, once it is known."""
     scales: dict[str, float] = {}
-    """That of each space's extractor, once it has been loaded."""
+    """The scale of each space's extractor, once the extractor has been loaded."""
     calibrations: dict[str, float] = {}
-    """By space: the limit of known images that `calibrate` found, as `Spread` has it."""
+    """The limit of known images that `calibrate` found, as `Spread` has it, by space."""
     vector_columns: tuple[str, ...] | None = None
-    """The names of their values, in the stored order: the fleet's, or else the first table's."""
+    """The names of plain vectors' values, in stored order: the fleet's, or the first table's."""
     first_table_columns: tuple[str, ...] | None = None
-    """Those of the first table that was taught here, in its own order."""
+    """The columns of the first table that was taught here, in its own order."""
 
     @property
     def is_for_vectors(self) -> bool:
@@ -233,17 +245,20 @@ class StoredPiece(StoredRecord, frozen=True, array_like=True):
     layout: StoredLayout
     floor: int
     seed: bytes
-    """Of its mask. It never changes, so the helper unmasks the piece once."""
+    """The seed of the piece's mask. It never changes, so the helper unmasks the piece once."""
     total: bytes | None
-    """The sum of its views, in fixed point and not yet masked. None while one is unlearned."""
+    """The sum of the piece's views, in fixed point and not yet masked.
+
+    None while one is unlearned.
+    """
     name: str
-    """The name that it was last sealed with."""
+    """The name that the piece was last sealed with."""
     membership: int = 0
-    """That of the fleet which it was made for, and which alone may have it."""
+    """The membership of the fleet which the piece was made for, and which alone may have it."""
 
 
 class StoredMap(StoredRecord, frozen=True):
-    """new = old @ matrix + offset, on transformed features."""
+    """A map between spaces: new = old @ matrix + offset, on transformed features."""
 
     target: str
     matrix: StoredArray
@@ -261,9 +276,12 @@ class Contribution(StoredRecord, frozen=True, tag="contribution"):
     origins: tuple[int, ...] = ()
     """The origin of each claim."""
     is_masked: bool = False
-    """Its groups are pieces, whose means must never be sent."""
+    """Whether the entry's groups are pieces, whose means must never be sent."""
     revision: int = 0
-    """That of its groups. One that has been revised since is no longer sent in it."""
+    """The revision of the entry's groups.
+
+    One that has been revised since is no longer sent in it.
+    """
 
 
 class Amendment(StoredRecord, frozen=True, tag="amendment"):

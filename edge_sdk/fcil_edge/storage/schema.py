@@ -104,7 +104,7 @@ _MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {
     2: _from_format_2,
     3: _from_format_3,
 }
-"""Each takes a database from its format to the next."""
+"""The migrations, each of which takes a database from its format to the next."""
 
 
 def create(db: sqlite3.Connection) -> None:
@@ -121,7 +121,10 @@ def migrate_once(db: sqlite3.Connection, found: int) -> None:
 
 
 def damage_in(db: sqlite3.Connection) -> str | None:
-    """What SQLite finds wrong with the file, or that its tables are not these. It reads it all."""
+    """Read the whole file, and return what SQLite finds wrong, or that its tables are not these.
+
+    The result is None for a sound file.
+    """
     (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok" or db.execute("PRAGMA user_version").fetchone() != (FORMAT,):
         return None if verdict == "ok" else str(verdict)

@@ -36,7 +36,7 @@ def new_identity() -> Identity:
 
 
 class DeviceStore(DeviceDatabase):
-    """The records are attributes, which always hold what was last committed."""
+    """A state folder, with its single records as attributes that hold what was last committed."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
         super().__init__(folder, read_only=read_only)
@@ -77,7 +77,7 @@ class DeviceStore(DeviceDatabase):
                 self.after_commit(partial(setattr, self, name, record))
 
     def save_head(self, head: Head) -> None:
-        """The device moves to the head's feature space."""
+        """Store the fleet's head, and move the device to the head's feature space."""
         with self.transaction() as db:
             records.write(db, "head", store_head(head))
             self.save_fleet(msgspec.structs.replace(self.fleet, space=head.space))
@@ -96,32 +96,38 @@ class DeviceStore(DeviceDatabase):
 
     @property
     def head_tasks(self) -> int:
-        """The stored head was made from the tasks before this."""
+        """The number of the first task that the stored head was not made from."""
         return self.head.model.tasks if self.head else 0
 
     def current_name(self, name: str) -> str:
-        """What the fleet calls a class now, after any rename or merge."""
+        """Return what the fleet calls a class now, after any rename or merge."""
         return self.fleet.aliases.get(name_key(name), name)
 
     def current_key(self, name: str) -> str:
         return name_key(self.current_name(name))
 
     def is_blocked(self, name: str) -> bool:
-        """Whether the operator keeps the class out."""
+        """Return whether the operator keeps the class out."""
         return name_key(name) in self.fleet.blocked
 
     def view_radius(self, space: str) -> float:
-        """For a space whose extractor has gone, it is that of the device's present one."""
+        """Return the radius of a view in `space`, in bits.
+
+        For a space whose extractor has gone, it is that of the device's present one.
+        """
         scales = self.fleet.scales
         return radius_in_bits(scales.get(space, scales.get(self.fleet.space or "")))
 
     def is_open_class(self, sharing: Sharing) -> bool:
-        """In a masked fleet, an open class is shared as a blended one is."""
+        """Return whether a class with this sharing sends each view by itself.
+
+        In a masked fleet, an open class is shared as a blended one is.
+        """
         return sharing == "open" and self.identity.helper is None
 
     @contextlib.contextmanager
     def changing_predictions(self) -> Iterator[sqlite3.Connection]:
-        """A transaction that readers in other processes must take up."""
+        """Open a transaction that readers in other processes must take up."""
         with self.transaction() as db:
             self.mark_predictions_changed()
             yield db
@@ -132,6 +138,6 @@ class DeviceStore(DeviceDatabase):
             records.write(db, "predictions", secrets.token_bytes(8))
 
     def predictions_stamp(self) -> bytes | None:
-        """It differs after each `changing_predictions`."""
+        """Return a stamp that differs after each `changing_predictions`."""
         with self.transaction() as db:
             return records.read(db, "predictions")

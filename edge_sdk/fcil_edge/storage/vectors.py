@@ -16,11 +16,14 @@ BySpace = Mapping[str, Floats]
 
 class Owner(enum.IntEnum):
     PART = 1
-    """The mean of its frames' raw features."""
+    """The mean of a part's frames' raw features."""
     POOL = 2
-    """The mean of its parts' transformed features, by their views."""
+    """The mean of a pool's parts' transformed features, by their views."""
     IMAGE = 3
-    """Its raw features in a space that its pool lacks, until all of the pool's images have them."""
+    """An image's raw features in a space that its pool lacks.
+
+    They are kept until all of the pool's images have features in that space.
+    """
 
 
 def save(db: sqlite3.Connection, kind: Owner, owned: Iterable[tuple[int, BySpace]]) -> None:
@@ -39,7 +42,7 @@ def delete(db: sqlite3.Connection, kind: Owner, owners: Iterable[int]) -> None:
 def read(
     db: sqlite3.Connection, kind: Owner, owners: Iterable[int]
 ) -> defaultdict[int, dict[str, Floats]]:
-    """In every space that each has."""
+    """Return each owner's vectors, in every space that it has."""
     query = "SELECT space, owner, vector FROM vectors WHERE kind = ? AND owner IN ({})"
     blobs: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
     for space, owner, blob in rows_among(db, query, owners, kind):

@@ -14,7 +14,7 @@ REMOVED = "removed"
 TAKEN_OUT = REMOVED, "dropped", "expired", "blocked"
 """The reasons that are the operator's decision."""
 SET_ASIDE = "disputed", "harmful"
-"""Those that every standing lists in full."""
+"""The reasons that every standing lists in full."""
 
 
 class FleetVerdict(NamedTuple):
@@ -23,7 +23,7 @@ class FleetVerdict(NamedTuple):
 
 
 def left_out(db: sqlite3.Connection) -> dict[int, FleetVerdict]:
-    """By group."""
+    """Return the verdicts of the groups that are left out, by group."""
     query = "SELECT group_number, reason, detail FROM verdicts WHERE reason > ''"
     return {number: FleetVerdict(*verdict) for number, *verdict in db.execute(query)}
 
@@ -31,7 +31,7 @@ def left_out(db: sqlite3.Connection) -> dict[int, FleetVerdict]:
 def of_groups_or_set_aside(
     db: sqlite3.Connection, numbers: Iterable[int]
 ) -> dict[int, FleetVerdict]:
-    """Those that a partial standing speaks for, if it names these groups."""
+    """Return the verdicts that a partial standing speaks for, if it names these groups."""
     query = "SELECT group_number, reason, detail FROM verdicts WHERE "
     rows = rows_among(db, query + "+reason > '' AND group_number IN ({})", numbers)
     rows += db.execute(query + "reason IN (?, ?)", SET_ASIDE)
@@ -43,7 +43,10 @@ def reason_of(db: sqlite3.Connection, number: int) -> str:
 
 
 def give(db: sqlite3.Connection, numbers: Iterable[int], verdict: FleetVerdict) -> None:
-    """`last_part` tells what was taught before the verdict from what was taught since."""
+    """Store a verdict for these groups.
+
+    `last_part` tells what was taught before the verdict from what was taught since.
+    """
     last = parts.last_id(db)
     db.executemany(
         "INSERT INTO verdicts (group_number, reason, detail, last_part) VALUES (?, ?, ?, ?) "
@@ -54,7 +57,7 @@ def give(db: sqlite3.Connection, numbers: Iterable[int], verdict: FleetVerdict) 
 
 
 def clear(db: sqlite3.Connection, numbers: Iterable[int], reason: str | None = None) -> None:
-    """Any verdict or, with `reason`, only that one."""
+    """Clear these groups' verdicts: any verdict or, with `reason`, only that one."""
     query = (
         "UPDATE verdicts SET reason = '', detail = '' "
         "WHERE +reason = coalesce(?, reason) AND group_number IN ({})"
@@ -67,7 +70,10 @@ def delete_all(db: sqlite3.Connection) -> None:
 
 
 def images_left_out(db: sqlite3.Connection) -> list[tuple[str, str, str, int]]:
-    """(class, reason, detail, images). A verdict holds only for the class that it was given for."""
+    """Return (class, reason, detail, images) for the groups that are left out.
+
+    A verdict holds only for the class that it was given for.
+    """
     query = (
         "SELECT wanted, reason, detail, sum(images) FROM verdicts CROSS JOIN groups "
         "ON number = group_number WHERE reason > '' AND wanted = told GROUP BY 1, 2, 3"
@@ -76,7 +82,7 @@ def images_left_out(db: sqlite3.Connection) -> list[tuple[str, str, str, int]]:
 
 
 def scenes_taken_out(db: sqlite3.Connection) -> dict[int, int]:
-    """For each scene of a group that the operator took out, the last part that there was then."""
+    """Return, for each scene of a group that the operator took out, the last part at that time."""
     query = (
         "SELECT scene, last_part FROM verdicts CROSS JOIN groups ON number = verdicts.group_number "
         "CROSS JOIN parts ON parts.group_number = number "
@@ -86,7 +92,7 @@ def scenes_taken_out(db: sqlite3.Connection) -> dict[int, int]:
 
 
 def unconfirmed(db: sqlite3.Connection, most: int) -> list[bytes]:
-    """The ids of groups of format 1 that the fleet may have removed."""
+    """Return the ids of groups of format 1 that the fleet may have removed."""
     query = (
         "SELECT id FROM groups LEFT JOIN verdicts ON group_number = number "
         "WHERE state = ? AND reason IS NOT ? LIMIT ?"
@@ -98,12 +104,12 @@ def unconfirmed(db: sqlite3.Connection, most: int) -> list[bytes]:
 
 
 def await_batch(db: sqlite3.Connection, numbers: Iterable[int]) -> None:
-    """The fleet has taken these pieces, and has yet to say which batch each is in."""
+    """Note that the fleet has taken these pieces, and has yet to say which batch each is in."""
     db.executemany("REPLACE INTO verdicts (group_number) VALUES (?)", ((n,) for n in numbers))
 
 
 def without_batch(db: sqlite3.Connection, most: int, *, only_untold: bool) -> list[bytes]:
-    """The ids of the newest pieces that the fleet has, and that are in no batch that is known.
+    """Return the ids of the newest pieces that the fleet has, and that are in no known batch.
 
     With `only_untold`, those that have a verdict are left out.
     """
@@ -117,7 +123,7 @@ def without_batch(db: sqlite3.Connection, most: int, *, only_untold: bool) -> li
 
 
 def lost_with_batches(db: sqlite3.Connection) -> list[tuple[str, int, int]]:
-    """(class, images, views) of the pieces whose batches the fleet has withdrawn or set aside."""
+    """Return (class, images, views) of the pieces whose batches were withdrawn or set aside."""
     query = (
         "SELECT wanted, sum(images), sum(views) FROM verdicts CROSS JOIN groups "
         "ON number = group_number WHERE reason IN ('withdrawn', 'impossible') AND wanted = told "
@@ -132,13 +138,13 @@ def note_batch(db: sqlite3.Connection, number: int, batch: int, views: int) -> N
 
 
 def batched(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, int]:
-    """The batch of each of these pieces that is known to be in one."""
+    """Return the batch of each of these pieces that is known to be in one."""
     query = "SELECT group_number, batch FROM verdicts WHERE +batch NOTNULL AND group_number IN ({})"
     return dict(rows_among(db, query, numbers))
 
 
 def other_views(db: sqlite3.Connection, numbers: Collection[int]) -> int:
-    """The views that leave the fleet's head with these pieces, as they are in the same batches."""
+    """Count the views that leave the fleet's head with these pieces, being in the same batches."""
     query = (
         "SELECT batch, batch_views, number, views, wanted IS NULL OR wanted IS NOT told, reason "
         "FROM verdicts CROSS JOIN groups ON number = group_number WHERE batch IN ({})"

@@ -27,7 +27,7 @@ class ViewRow(NamedTuple):
     scene: int | None
     is_spent: bool
     guess: str | None
-    """What the fleet's head took it for, before it was learned."""
+    """What the fleet's head took the view for, before it was learned."""
     signature: bytes
 
 
@@ -44,7 +44,7 @@ def numbered(db: sqlite3.Connection, ids: Iterable[int]) -> list[ViewRow]:
 
 
 def latest(db: sqlite3.Connection, key: str, space: str) -> list[View]:
-    """Those of a class that a new frame is compared with, oldest first."""
+    """Return the views of a class that a new frame is compared with, oldest first."""
     return _newest(db, f"class = ? AND space = ? AND {_IS_FULL}", key, space)
 
 
@@ -63,7 +63,10 @@ def _newest(db: sqlite3.Connection, condition: str, *arguments: object) -> list[
 
 
 def equal_to(db: sqlite3.Connection, key: str, signatures: Iterable[bytes]) -> list[View]:
-    """For plain vectors, where only equal rows are one view: those that may have these."""
+    """Return the views that may have these signatures.
+
+    This is for plain vectors, where only equal rows are one view.
+    """
     query = (
         "SELECT id, signature FROM views INDEXED BY equal_views WHERE space GLOB 'vectors:*' AND "
         f"class = ? AND {_IS_FULL} AND substr(signature, 1, {_INDEXED_BYTES}) IN ({{}})"
@@ -77,7 +80,7 @@ def ids_in_scene(db: sqlite3.Connection, scene: int, most: int) -> list[int]:
 
 
 def guesses(db: sqlite3.Connection, ids: Iterable[int]) -> list[str]:
-    """What the fleet's head took each for, of those that it scored."""
+    """Return the class that the fleet's head took each view for, of those that it scored."""
     query = "SELECT max(guess) FROM views WHERE guess IS NOT NULL AND id IN ({}) GROUP BY id"
     return [guess for (guess,) in rows_among(db, query, ids)]
 

@@ -19,7 +19,7 @@ from fcil_proto.meter import Meter
 
 _DAY = 86400
 _RESERVE = 2048
-"""Kept back for what arrives unasked: heartbeats, notices and short answers."""
+"""The bytes kept back for what arrives unasked: heartbeats, notices and short answers."""
 _REQUEST_BYTES = 256
 _STEPS = 200
 """Bytes are charged on disk ahead of their use, in steps of one in this many of the budget."""
@@ -31,8 +31,11 @@ class Budget:
     """A limit on a device's bytes, which holds across restarts and wrong clocks.
 
     Attributes:
-        bytes: The most on the socket in one period, both ways together.
-        days: The length of a period, which is 30 unless given.
+        bytes: The most bytes on the socket in one period, both ways together.
+        days: The length of a period in days, which is 30 unless given.
+
+    Raises:
+        InputError: `bytes` is not a number from 0 up, or `days` is not a number above 0.
     """
 
     bytes: int
@@ -63,12 +66,12 @@ class Account(Meter):
                 self._record(self._spent + self._step)
 
     def afford(self, size: int) -> None:
-        """Raises BudgetError if this many more bytes would overspend."""
+        """Raise BudgetError if this many more bytes would overspend."""
         if size > self._left():
             raise self.exhausted()
 
     def within_budget(self, message: Message) -> Message:
-        """The request as it is to be sent. Raises BudgetError if it cannot be paid for."""
+        """Return the request as it is to be sent. Raises BudgetError if it cannot be paid for."""
         if isinstance(message, Pull | Translate | Whiten):
             self.afford(_REQUEST_BYTES)
             # The aggregator holds back an answer that is longer than this.
@@ -87,7 +90,9 @@ class Account(Meter):
         )
 
     def seconds_to_renewal(self) -> float:
-        """If the clock has gone back, the period counts from when that was first seen.
+        """Return the seconds until the budget's next period.
+
+        If the clock has gone back, the period counts from when that was first seen.
 
         The earlier start is kept, so a clock that is wrong for a while renews nothing.
         """

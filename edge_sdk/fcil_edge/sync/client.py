@@ -51,12 +51,14 @@ class Hooks:
     answer_round: Callable[[AnswerRound], Awaitable[Update]]
     on_head: Callable[[Head], Awaitable[object]] | None = None
     make_room: Callable[[], object] | None = None
-    """Called when the disk is full, before one more try."""
+    """A function that is called when the disk is full, before one more try."""
     after_step: Callable[[], object] | None = None
 
 
 class Client:
-    """With `background`, the link stays up. Without, it lasts only while a request is open.
+    """The keeper of a device's link.
+
+    With `background`, the link stays up. Without, it lasts only while a request is open.
 
     Everything but `obstacle` and `online` is for the thread of the loop that runs `run`.
     """
@@ -83,7 +85,7 @@ class Client:
         self._last_pull: float | None = None
         self._last_error: BaseException | None = None
         self._proxy_warning = ""
-        """The last that was logged since a link was open."""
+        """The last warning about a proxy that was logged since a link was open."""
         self._running: asyncio.Task[None] | None = None
         self._has_made_room = self._is_stopped = False
 
@@ -93,7 +95,7 @@ class Client:
         return session is not None and session.plan is not None
 
     def submit(self, request: SyncRequest, future: Future[None]) -> None:
-        """`future` gets the outcome."""
+        """Hand a request to the client. `future` gets the outcome."""
         self._futures[request] = future
         self._post(events.Requested(request))
         self._hurry.set()
@@ -110,7 +112,7 @@ class Client:
             _resolve(self._futures.popitem()[1], error)
 
     def obstacle(self, request: SyncRequest) -> str:
-        """Why a request is not finished, in words."""
+        """Return why a request is not finished, in words."""
         session = self._session
         if session is None or session.plan is None:
             code = self._member.identity.next_code
@@ -131,7 +133,7 @@ class Client:
     # Between links
 
     async def run(self) -> None:
-        """It ends after `stop`."""
+        """Keep connecting until `stop` is called."""
         self._running = asyncio.current_task()
         with contextlib.suppress(asyncio.CancelledError):
             await self._keep_connecting()
@@ -166,13 +168,16 @@ class Client:
                     await self._await_renewal()
 
     async def _pause(self, seconds: float) -> None:
-        """A request cuts it short."""
+        """Wait for `seconds`, or until a request comes."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._hurry.wait()
 
     async def _await_renewal(self) -> None:
-        """In steps, since the budget goes by the wall clock, which may be corrected."""
+        """Wait for the budget's next period, or for a request.
+
+        The wait is in steps, since the budget goes by the wall clock, which may be corrected.
+        """
         with contextlib.suppress(StateError):
             while self._account and not self._hurry.is_set():
                 if (left := self._account.seconds_to_renewal()) <= 0:
@@ -180,7 +185,10 @@ class Client:
                 await self._pause(min(left, _RENEWAL_CHECK_SECONDS))
 
     def _pause_after(self, error: Exception, failures: int) -> float:
-        """The one place that decides between trying again soon and telling the app."""
+        """Return the seconds to pause after a failure.
+
+        This is the one place that decides between trying again soon and telling the app.
+        """
         self._last_error = error
         if isinstance(error, ProxyError) and str(error) != self._proxy_warning:
             self._proxy_warning = str(error)
@@ -316,7 +324,10 @@ class Client:
         asyncio.get_running_loop().call_later(_LISTENER_SECONDS, _resolve, future, error)
 
     def _announce(self, head: Head) -> None:
-        """One call of `on_head` runs at a time. Heads that come meanwhile give way to the last."""
+        """Tell `on_head` of a new head.
+
+        One call of `on_head` runs at a time. Heads that come meanwhile give way to the last.
+        """
 
         async def announce(on_head: Callable[[Head], Awaitable[object]]) -> None:
             while newest := self._unannounced:
@@ -341,11 +352,14 @@ class Client:
 
 
 class _LinkUnwantedError(Exception):
-    """Ends a link's tasks."""
+    """An error that is raised to end a link's tasks."""
 
 
 async def _listen(link: Link, inbox: asyncio.Queue[Event | Exception]) -> None:
-    """A failure joins the queue, so that a refusal which came just before it is still read."""
+    """Put the link's messages into `inbox`.
+
+    A failure joins the queue, so that a refusal which came just before it is still read.
+    """
     try:
         while True:
             inbox.put_nowait(events.Received(await link.receive()))

@@ -35,7 +35,10 @@ _NOT_UPGRADED = (
 
 
 def backoff(failures: int, longest: float = 30.0) -> float:
-    """Seconds until the next try. Each wait is random, so a fleet never returns in step."""
+    """Return the seconds until the next try.
+
+    Each wait is random, so a fleet never returns in step.
+    """
     return random.SystemRandom().uniform(0.5, 1) * min(longest, 0.1 * 2.0 ** min(failures, 20))
 
 
@@ -44,7 +47,7 @@ class ProxyError(ConnectionError):
 
 
 async def fetch_authority(code: JoinCode, meter: Meter) -> bytes:
-    """The certificate whose fingerprint is in the code. The request holds nothing secret."""
+    """Return the certificate whose fingerprint is in the code. The request holds nothing secret."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
@@ -60,7 +63,7 @@ async def fetch_authority(code: JoinCode, meter: Meter) -> bytes:
 
 
 async def open_link(code: JoinCode, authority: bytes, meter: Meter) -> Link:
-    """Connect, trusting `authority` alone or, if it is empty, the system's authorities."""
+    """Open a link, trusting `authority` alone or, if it is empty, the system's authorities."""
     context = _context(authority, checks_host=not code.hostname)
     try:
         connection, metered = await _open(code.url, context, meter)

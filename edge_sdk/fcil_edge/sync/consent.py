@@ -30,7 +30,7 @@ class Consent:
 
     @classmethod
     def of(cls, allow: Any, epsilon: object, *, rounds: bool) -> "Consent":
-        """From an app's own arguments."""
+        """Make a `Consent` from an app's own arguments."""
         names = [allow] if isinstance(allow, str) else allow
         names = list(names) if isinstance(names, Iterable) else [names]
         if not all(isinstance(name, str) for name in names):
@@ -46,13 +46,16 @@ class Consent:
         return cls(frozenset(names), limit, rounds)
 
     def pinned(self, identity: Identity) -> Identity:
-        """The owner's limit on ε takes the place of the join code's, and is remembered."""
+        """Return the identity with the owner's limit on ε, so that the limit is remembered.
+
+        It takes the place of the join code's limit.
+        """
         if self.epsilon is None:
             return identity
         return replace(identity, epsilon=self.epsilon)
 
     def agreed(self, identity: Identity, plan: Plan) -> Identity:
-        """With any pins that were missing, or that the owner allows the plan to change.
+        """Return the identity with any missing pins, and those that the owner lets the plan change.
 
         Raises RefusedError if the plan reveals more than the device has agreed to.
         """
@@ -80,7 +83,10 @@ class Consent:
         return replace(identity, pins=replace(pins, epsilon=epsilon), helper=helper)
 
     def _gives_more_in_rounds(self, pinned: str, plan: Plan) -> bool:
-        """Nothing is known of what another package's method reveals."""
+        """Return whether the plan's rounds may reveal more than those of the `pinned` method.
+
+        Nothing is known of what another package's method reveals.
+        """
         if not (self.rounds and plan.rounds) or plan.masking:
             return False
         return not (plan.method == DEFAULT_METHOD and pinned in _UNCLIPPED_METHODS)
@@ -132,7 +138,7 @@ def use_helper(store: DeviceStore, code: str | None) -> None:
 
 
 def helper_problem(identity: Identity, plan: Plan) -> RefusedError | None:
-    """Why the device cannot share in a masked fleet, if it cannot."""
+    """Return why the device cannot share in a masked fleet, if it cannot."""
     helper, joined = identity.helper, identity.code
     if plan.masking is None:
         return None

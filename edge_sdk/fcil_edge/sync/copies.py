@@ -13,7 +13,10 @@ from fcil_edge.teaching import wanted
 
 
 def undo(store: DeviceStore, record: Contribution, taken: Collection[bytes]) -> None:
-    """For one that was never sent. The images that only this copy holds can be grouped again."""
+    """Undo a contribution that was never sent.
+
+    The images that only this copy holds can be grouped again.
+    """
     with store.transaction() as db:
         for group in groups.numbered(db, record.groups):
             members = parts.of_group(db, group.number)
@@ -33,7 +36,7 @@ def undo(store: DeviceStore, record: Contribution, taken: Collection[bytes]) -> 
 def own_part(
     store: DeviceStore, record: Contribution, taken: Collection[bytes]
 ) -> Contribution | None:
-    """For one that was sent before a restore: its groups that have none of the copy's images.
+    """Cut a contribution sent before a restore to its groups that have none of the copy's images.
 
     The others are abandoned. Their means have left the device, so their images can be in no other
     group: the difference of the two would isolate a few.
@@ -63,7 +66,7 @@ def _abandon(store: DeviceStore, numbers: Collection[int]) -> None:
 
 
 def _spend_held(store: DeviceStore, origins: Iterable[int]) -> None:
-    """The copy has shared the held images of these origins, so this one never may."""
+    """Bar the held images of these origins from being shared, since the copy has shared them."""
     with store.transaction() as db:
         spent = images.spend_held(db, origins)
         views.set_spent(db, spent)

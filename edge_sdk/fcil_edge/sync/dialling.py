@@ -15,7 +15,7 @@ _TCP_SECONDS = 15.0
 
 
 def proxy_for(host: str, port: int) -> str | None:
-    """`HTTPS_PROXY`, unless `NO_PROXY` names the host or the host is this machine."""
+    """Return `HTTPS_PROXY`, unless `NO_PROXY` names the host or the host is this machine."""
     # `NO_PROXY` may have an IPv6 address with or without brackets.
     if is_loopback(host) or any(map(urllib.request.proxy_bypass, [address_of(host, port), host])):
         return None
@@ -23,7 +23,10 @@ def proxy_for(host: str, port: int) -> str | None:
 
 
 async def dial(host: str, port: int) -> socket.socket:
-    """Raises OSError if it cannot be reached, and InputError if the proxy's address is wrong."""
+    """Open a TCP connection to the host.
+
+    Raises OSError if it cannot be reached, and InputError if the proxy's address is wrong.
+    """
     if proxy := proxy_for(host, port):
         return await in_thread(lambda: _tunnel(proxy, host, port), "fcil-proxy")
     failure = OSError(f"{host} has no address")

@@ -19,13 +19,16 @@ from fcil_proto.messages import Plan
 
 
 def entry_id(store: DeviceStore, *content: object) -> bytes:
-    """From the content, so that the same entry from two copies of the folder counts once."""
+    """Derive an entry's id from its content.
+
+    So the same entry from two copies of the folder counts once.
+    """
     parts = (item if isinstance(item, bytes) else msgspec.msgpack.encode(item) for item in content)
     return hashlib.sha256(b"".join([b"entry", store.identity.salt, *parts])).digest()[:16]
 
 
 def amendment(store: DeviceStore, plan: Plan, busy: Collection[int]) -> Entry | None:
-    """For groups that the fleet may have otherwise than it should, unless they are `busy`."""
+    """Make an amendment for the groups that the fleet may have wrongly, unless they are `busy`."""
     most = _groups_at_once(plan)
     with store.transaction() as db:
         enough = most + len(busy)
@@ -48,12 +51,12 @@ def amendment(store: DeviceStore, plan: Plan, busy: Collection[int]) -> Entry | 
 
 
 def _known_class(group: Group) -> str | None:
-    """The class that it was told, unless the fleet is known not to have taken it."""
+    """Return the class that the fleet was told, unless it is known not to have taken the group."""
     return None if group.state in (GroupState.NO_ROOM, GroupState.LACKING) else group.told
 
 
 def _sealed_anew(store: DeviceStore, db: sqlite3.Connection, plan: Plan, group: Group) -> Group:
-    """A piece takes the fleet's name for its class, and its sum again if it has come back."""
+    """Return a piece with the fleet's name for its class, and its sum again if it has come back."""
     piece = group.piece
     if piece is None or group.wanted is None:
         return group
@@ -67,7 +70,10 @@ def _sealed_anew(store: DeviceStore, db: sqlite3.Connection, plan: Plan, group: 
 
 
 def offer(store: DeviceStore, plan: Plan) -> Entry | None:
-    """The same groups again, for a fleet that lacks them. They are never remade."""
+    """Make an entry that offers the same groups again, to a fleet that lacks them.
+
+    They are never remade.
+    """
     with store.transaction() as db:
         while lacking := groups.in_state(db, GroupState.LACKING, _groups_at_once(plan)):
             kinds = [(group, _spaces_to_offer(store, plan, group)) for group in lacking]
@@ -82,7 +88,10 @@ def offer(store: DeviceStore, plan: Plan) -> Entry | None:
 
 
 def _spaces_to_offer(store: DeviceStore, plan: Plan, group: Group) -> list[str]:
-    """Its own space and any pair. None if it has no vector that this fleet may be sent."""
+    """Return the spaces to offer a group in: its own, and any pair.
+
+    The list is empty if the group has no vector that this fleet may be sent.
+    """
     if plan.masking:
         return [group.space] if outgoing.piece_of(store, group) else []
     means = outgoing.means_of(store, group)
@@ -111,14 +120,14 @@ def _offer(
 
 
 def newest_space(plan: Plan) -> str | None:
-    """The one that the fleet is moving to or, if it is not moving, is in."""
+    """Return the space that the fleet is moving to or, if it is not moving, is in."""
     if plan.upgrade and plan.upgrade.space not in plan.spaces:
         return plan.upgrade.space
     return plan.extractor.space if plan.extractor else None
 
 
 def _groups_at_once(plan: Plan) -> int:
-    """As many as fit in a request, with a mean from each of the plan's extractors."""
+    """Return how many groups fit in a request, with a mean from each of the plan's extractors."""
     values = sum(file.dim for file in (plan.extractor, plan.upgrade) if file)
     bits = 64 if plan.masking else plan.bits
     return min(limits.GROUPS, limits.REQUEST_BYTES // 4 // (values * bits // 8 + 256))

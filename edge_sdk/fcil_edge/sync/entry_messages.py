@@ -28,7 +28,10 @@ def _sealer(store: DeviceStore) -> "Sealer":
 def pool(
     store: DeviceStore, entry_id: bytes, record: Contribution, offered: Sequence[Group]
 ) -> tuple[Pool | None, list[list[Group]]]:
-    """With those of `offered` whose sums may be sent. Returns them too, as one list."""
+    """Return a `Pool` of those of `offered` whose sums may be sent, and those groups.
+
+    The groups come as one list.
+    """
     sealer = _sealer(store)
     found = [(group, piece) for group in offered if (piece := outgoing.piece_of(store, group))]
     if not found:
@@ -46,7 +49,10 @@ def contribution(
     *,
     with_scores: bool,
 ) -> tuple[Contribute | None, list[list[Group]]]:
-    """With those of `offered` whose means may be sent. Returns them too, as it lists them."""
+    """Return a `Contribute` of those of `offered` whose means may be sent, and those groups.
+
+    The groups are in the order in which the message lists them.
+    """
     spaces = list(filter(None, (record.space, record.paired_space)))
     guessed: dict[str, int] = {}
     items, listed = [], []
@@ -80,7 +86,10 @@ def _groups(
     means: list[Array],
     guessed: dict[str, int] | None,
 ) -> Groups:
-    """Names that the head guessed are added to `guessed`. With None, no scores are sent."""
+    """Return one class's groups as a message has them.
+
+    Names that the head guessed are added to `guessed`. With None, no scores are sent.
+    """
     views, images = tuple(g.views for g in some), tuple(g.images for g in some)
     guesses: list[tuple[int, ...]] = []
     if guessed is not None:
@@ -103,7 +112,7 @@ def _groups(
 def amendment(
     store: DeviceStore, entry_id: bytes, some: Sequence[Group], paired_space: str | None, bits: Bits
 ) -> Amend:
-    """It tells the fleet what these groups should be now, with any means in `paired_space`."""
+    """Return an `Amend` that says what these groups should be, with any means in `paired_space`."""
     changes = []
     with store.transaction() as db:
         for group in some:

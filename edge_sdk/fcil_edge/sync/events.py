@@ -15,7 +15,7 @@ class Goal(enum.Enum):
     SHARE = enum.auto()
     """The aggregator has stored all that can be shared."""
     SYNC = enum.auto()
-    """It has also decided on that task, and the device has the head in force."""
+    """The aggregator has also decided on that task, and the device has the head in force."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Cancelled:
 
 @dataclass(frozen=True)
 class SomethingTaught:
-    """There may be something new to share."""
+    """The event that there may be something new to share."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class RoundAnswered:
 
 @dataclass(frozen=True)
 class TimePassed:
-    """The time of the last `WakeAt` has come."""
+    """The event that the time of the last `WakeAt` has come."""
 
 
 Event: TypeAlias = Received | Requested | Cancelled | SomethingTaught | RoundAnswered | TimePassed
@@ -71,7 +71,7 @@ class SendRequest:
 
 @dataclass(frozen=True)
 class Finish:
-    """The request's goal is reached or, with `error`, cannot be."""
+    """The action that ends a request, whose goal is reached or, with `error`, cannot be."""
 
     request: SyncRequest
     error: FcilError | None = None
@@ -79,7 +79,7 @@ class Finish:
 
 @dataclass(frozen=True)
 class AnswerRound:
-    """Work out an update, which may take long, and hand it back as `RoundAnswered`."""
+    """The action to work out an update, which may take long, and give it as `RoundAnswered`."""
 
     request: Train | TrainNetwork
     head: Head | None
@@ -88,14 +88,14 @@ class AnswerRound:
 
 @dataclass(frozen=True)
 class AnnounceHead:
-    """The member has stored a new head."""
+    """The action to announce that the member has stored a new head."""
 
     head: Head
 
 
 @dataclass(frozen=True)
 class WakeAt:
-    """Give `TimePassed` at this time. It takes the place of any earlier `WakeAt`."""
+    """The action to give `TimePassed` at this time. It takes the place of any earlier `WakeAt`."""
 
     time: float
 

@@ -20,11 +20,11 @@ class ExtractorExchange:
 
     @property
     def error(self) -> ExtractorError | None:
-        """Set if the device can take no part until the plan changes."""
+        """The error, if any, for which the device can take no part until the plan changes."""
         return self._equipment.error
 
     def lacks_fleets(self, plan: Plan) -> bool:
-        """Whether the device goes on with an earlier extractor, as it cannot run the fleet's."""
+        """Return whether the device keeps an earlier extractor, as it cannot run the fleet's."""
         return plan.extractor in self._equipment.unusable
 
     def check_again_if(self, is_in_doubt: bool) -> None:

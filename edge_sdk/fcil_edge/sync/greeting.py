@@ -16,7 +16,7 @@ _OTHER_FLEET = (
 
 
 def with_code(identity: Identity, join: str | None, address: str | None) -> Identity:
-    """With a code that has not been given before, and then any new address."""
+    """Return the identity with a code that has not been given before, and then any new address."""
     if join:
         code = JoinCode.parse(join)
         code_hash = hashlib.sha256(code.text().encode()).digest()
@@ -37,7 +37,10 @@ def with_code(identity: Identity, join: str | None, address: str | None) -> Iden
 
 
 def _pins_with(identity: Identity, code: JoinCode) -> Pins | None:
-    """After `leave` a code can only tighten them: it is no way for an aggregator to get more."""
+    """Return the pins that hold with a new join code.
+
+    After `leave` a code can only tighten them: it is no way for an aggregator to get more.
+    """
     pins = identity.pins if identity.former else None
     if pins is None:
         return Pins(code.method, code.is_masked, code.epsilon) if code.method else None
@@ -46,7 +49,7 @@ def _pins_with(identity: Identity, code: JoinCode) -> Pins | None:
 
 
 def _as_before(identity: Identity, offered: StoredCode) -> Identity:
-    """A device that returns to a fleet is the member that it was, so nothing counts twice."""
+    """Return the identity that the device had in this fleet, if any, so nothing counts twice."""
     for former in identity.former:
         if former.code and _is_same_fleet(former.code, offered):
             return _as_member(identity, former)
@@ -69,7 +72,9 @@ def _as_member(identity: Identity, member: Identity) -> Identity:
 
 
 def having_left(identity: Identity, new: Identity) -> Identity:
-    """With the credential of `new`, and no fleet. Its pins and its helper code stay.
+    """Return the identity with the credential of `new`, and no fleet.
+
+    Its pins and its helper code stay.
 
     So does the hash of the last join code, which may still be in the app's environment.
     """
@@ -81,7 +86,7 @@ def having_left(identity: Identity, new: Identity) -> Identity:
 
 
 def next_code(identity: Identity) -> JoinCode:
-    """Raises InputError if the device has no fleet."""
+    """Return the code for the next link. Raises InputError if the device has no fleet."""
     if identity.next_code is None:
         raise InputError(
             "This device has joined no fleet. Give it a code from `aggregator invite`."
@@ -91,7 +96,7 @@ def next_code(identity: Identity) -> JoinCode:
 
 
 def check_same_fleet(identity: Identity) -> None:
-    """Raises RefusedError if a member has been given a code that is not known to be its fleet's.
+    """Raise RefusedError if a member has been given a code that is not known to be its fleet's.
 
     Its credential must go to no other. Where an id is lacking, the address or the authority tells.
     """
@@ -100,7 +105,7 @@ def check_same_fleet(identity: Identity) -> None:
 
 
 def without_foreign_code(identity: Identity) -> Identity:
-    """As if a member had not been given a code of another fleet."""
+    """Return the identity as if a member had not been given a code of another fleet."""
     known, offered = identity.code, identity.offered
     is_foreign = known and offered and not _is_same_fleet(known, offered)
     return replace(identity, offered=None, code_hash=b"") if is_foreign else identity
@@ -149,13 +154,16 @@ def welcomed(identity: Identity, welcome: Welcome, authority: bytes) -> Identity
 
 
 def as_copy(identity: Identity, secret: bytes) -> Identity:
-    """For a folder that has turned out to be a copy: a credential of its own."""
+    """Return the identity with a credential of its own, for a folder that proved to be a copy."""
     parent = identity.credential if identity.credential.voucher else identity.parent
     return replace(identity, credential=StoredCredential(secret), parent=parent, connections=0)
 
 
 def after_refusal(identity: Identity, code: str) -> Identity:
-    """A wrong new code must not cut a working device off from its fleet."""
+    """Return the identity to use after a refusal.
+
+    A wrong new code must not cut a working device off from its fleet.
+    """
     if identity.offered and identity.code and code not in ("retry", "cloned"):
         return replace(identity, offered=None, code_hash=b"")
     return identity

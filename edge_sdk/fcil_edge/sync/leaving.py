@@ -19,7 +19,10 @@ from fcil_proto.errors import ExtractorError, SyncError
 def leave(
     store: DeviceStore, member: StoredMember, worker: Worker, withdraw: bool, timeout: float | None
 ) -> Left:
-    """It closes `worker`, whatever happens. After an error the device is still a member."""
+    """Leave the fleet, and close `worker` whatever happens.
+
+    After an error the device is still a member.
+    """
     with store.transaction():  # The app may have been given the next fleet's code already.
         store.save_identity(greeting.without_foreign_code(store.identity))
     member.outbox.is_leaving = True
@@ -38,7 +41,10 @@ def leave(
 def _take_back(
     store: DeviceStore, member: StoredMember, worker: Worker, withdraw: bool, timeout: float | None
 ) -> Left:
-    """Without `withdraw`, a fleet that does not answer cannot hold the device."""
+    """Send the fleet what is taken back from it.
+
+    Without `withdraw`, a fleet that does not answer cannot hold the device.
+    """
     if withdraw and store.fleet.is_arriving and store.identity.has_returned:
         worker.wait_for(Goal.SHARE, timeout)  # It has yet to take up the groups that it left there.
     before = progress.synced(store)
@@ -57,7 +63,7 @@ def _take_back(
 
 
 def _forget_fleet(store: DeviceStore) -> None:
-    """No link may be open."""
+    """Delete what the device knows of its fleet. No link may be open."""
     with store.transaction() as db:
         for number in entries.unacknowledged(db):
             entry = entries.numbered(db, number)

@@ -26,7 +26,7 @@ class LedgerExchange:
         self._outbox = outbox
         self._is_due = False
         self._refused: dict[bytes, RefusedError] = {}
-        """By entry. Those are kept, and do not hold up the others."""
+        """The refusals, by entry. Refused entries are kept, and do not hold up the others."""
         self._unchecked: list[bytes] | None = None
         """During a check, the entries that are still to be asked about."""
         self._missing: list[bytes] = []
@@ -49,7 +49,7 @@ class LedgerExchange:
         self._is_due = True
 
     def resume(self) -> None:
-        """Something has changed that may let more be shared."""
+        """Note that something has changed that may let more be shared."""
         self._is_due = True
 
     def retry_refused(self) -> None:
@@ -61,7 +61,7 @@ class LedgerExchange:
         self._is_due = True
 
     def refusal(self, plan: Plan) -> RefusedError | None:
-        """Why something that could be shared is not in the ledger, if it is not."""
+        """Return why something that could be shared is not in the ledger, if it is not."""
         obstacle = self._outbox.obstacle(plan) if plan.masking else None
         return next(iter(self._refused.values()), obstacle)
 

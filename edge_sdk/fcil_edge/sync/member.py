@@ -26,7 +26,7 @@ class Outbox(Protocol):
 
     @property
     def receipt(self) -> bytes:
-        """The last one that the aggregator gave."""
+        """The last receipt that the aggregator gave."""
 
     def begin_link(self) -> None: ...
 
@@ -40,36 +40,39 @@ class Outbox(Protocol):
         """Have `next_entry` offer the groups for which there was no room."""
 
     def next_entry(self, plan: Plan, skip: Collection[bytes]) -> Claim | LedgerEntry | None:
-        """The next to send that is not in `skip`. A contribution is sent until it is answered."""
+        """Return the next entry to send that is not in `skip`.
+
+        A contribution is sent until it is answered.
+        """
 
     def settle_claim(self, claim: Claim, taken: Collection[bytes]) -> None: ...
 
     def acknowledge(self, entry: LedgerEntry, ack: Ack) -> None: ...
 
     def note_refusal(self, entry: Claim | LedgerEntry, refusal: Refusal) -> bool:
-        """Returns whether the entry must wait to be tried again."""
+        """Note that an entry was refused, and return whether it must wait to be tried again."""
 
     def acknowledged(self) -> Sequence[bytes]:
-        """The ids of all entries that were acknowledged."""
+        """Return the ids of all entries that were acknowledged."""
 
     def mark_missing(self, ids: Collection[bytes], receipt: bytes, task: int) -> None:
-        """These are to be sent again, and no other is in a later task than `task`."""
+        """Have these entries sent again, and note that no other is in a later task than `task`."""
 
     def last_task(self) -> int | None:
-        """The latest task that holds an entry from this device."""
+        """Return the latest task that holds an entry from this device."""
 
     def release_features(self, before_task: int) -> None:
-        """No round can use the features of earlier tasks."""
+        """Delete the features of tasks before `before_task`, since no round can use them."""
 
     def space_to_map(self) -> str | None:
-        """An earlier space whose features the device's own head needs a map for."""
+        """Return an earlier space whose features the device's own head needs a map for."""
 
     def save_map(self, space: str, translation: Translation) -> None: ...
 
     # Only in a masked fleet
 
     def obstacle(self, plan: Plan) -> RefusedError | None:
-        """Why what the device holds cannot be masked, if it cannot."""
+        """Return why what the device holds cannot be masked, if it cannot."""
 
     def needs_whitening(self, plan: Plan) -> bool: ...
 
@@ -81,9 +84,9 @@ class Equipment:
     """How a device stands with the extractors of a plan, once nothing is left to fetch."""
 
     unusable: dict[ExtractorFile, str] = field(default_factory=dict)
-    """Why each cannot be used."""
+    """Why each of these extractor files cannot be used."""
     error: ExtractorError | None = None
-    """Set if the device can take no part until the plan changes."""
+    """The error, if any, for which the device can take no part until the plan changes."""
 
 
 class FleetMember(Protocol):
@@ -98,12 +101,12 @@ class FleetMember(Protocol):
 
     @property
     def edition(self) -> int:
-        """That of the last `Standing`."""
+        """The edition of the last `Standing`."""
 
     def save_identity(self, identity: Identity) -> None: ...
 
     def save_plan(self, plan: Plan) -> None:
-        """Raises RefusedError if it would reveal more than the device has agreed to."""
+        """Store the plan. Raises RefusedError if it reveals more than the device has agreed to."""
 
     def save_head(self, head: Head) -> None: ...
 
@@ -114,13 +117,16 @@ class FleetMember(Protocol):
     def save_held_back(self, reason: str) -> None: ...
 
     def missing_extractor(self, plan: Plan) -> tuple[ExtractorFile, int] | None:
-        """A file to fetch, and how much of it is here."""
+        """Return a file to fetch, and how much of it is here."""
 
     def save_chunk(self, file: ExtractorFile, data: bytes) -> bool:
-        """Returns False if that completed the file and it failed its hash."""
+        """Store a chunk of a file.
+
+        Return False if that completed the file and it failed its hash.
+        """
 
     def equip(self, plan: Plan) -> Equipment:
         """Take up the plan's extractors, and let go of others."""
 
     def is_willing(self, plan: Plan) -> bool:
-        """Whether to offer to join rounds."""
+        """Return whether to offer to join rounds."""

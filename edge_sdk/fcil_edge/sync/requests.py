@@ -9,12 +9,12 @@ from fcil_proto.errors import RefusedError
 
 class RequestStage(enum.Enum):
     NEW = enum.auto()
-    """It waits for the next pass."""
+    """The request waits for the next pass."""
     SHARING = enum.auto()
     POLLING = enum.auto()
-    """Its images are shared, and the session's notice may be older than that."""
+    """The request's images are shared, and the session's notice may be older than that."""
     WAITING = enum.auto()
-    """It waits for the aggregator to decide on its task, or for the head."""
+    """The request waits for the aggregator to decide on its task, or for the head."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class OpenRequests:
         self._open.setdefault(request, _RequestProgress())
 
     def remove(self, request: SyncRequest) -> RefusedError | None:
-        """Returns why some of its images were not shared, if they were not."""
+        """Remove a request, and return why some of its images were not shared, if they were not."""
         return self._open.pop(request, _RequestProgress()).refusal
 
     def take_all(self) -> list[SyncRequest]:
@@ -43,29 +43,29 @@ class OpenRequests:
         return [request for request in self._open if request.goal is goal]
 
     def at(self, stage: RequestStage, *goals: Goal) -> list[SyncRequest]:
-        """Those at `stage` that have one of `goals`, or by default that share."""
+        """Return the requests at `stage` that have one of `goals`, or by default that share."""
         wanted = goals or (Goal.SHARE, Goal.SYNC)
         return [r for r, own in self._open.items() if own.stage is stage and r.goal in wanted]
 
     def advance(self, stage: RequestStage, to: RequestStage) -> bool:
-        """Returns whether any was at `stage`."""
+        """Move the requests at `stage` on to the stage `to`, and return whether there were any."""
         moved = self.at(stage)
         for request in moved:
             self._open[request].stage = to
         return bool(moved)
 
     def note_shared(self, task: int | None, refusal: RefusedError | None) -> None:
-        """Nothing is left to send, and `task` is the last that holds an entry."""
+        """Note that nothing is left to send, and that `task` is the last that holds an entry."""
         for request in self.at(RequestStage.SHARING):
             self._open[request] = _RequestProgress(RequestStage.POLLING, task, refusal)
 
     def decided(self, tasks: int) -> list[SyncRequest]:
-        """The syncs that lack only the head, once the tasks before `tasks` are decided."""
+        """Return the syncs that lack only the head, once the tasks before `tasks` are decided."""
         waiting = self.at(RequestStage.WAITING, Goal.SYNC)
         return [r for r in waiting if (task := self._open[r].task) is None or task < tasks]
 
     def obstacle(self, request: SyncRequest) -> str:
-        """Why it is not finished, in words. Any thread may ask."""
+        """Return why a request is not finished, in words. Any thread may ask."""
         progress = self._open.get(request, _RequestProgress())
         if request.goal is Goal.EXTRACTOR:
             return "the extractor has not arrived yet"

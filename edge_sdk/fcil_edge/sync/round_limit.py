@@ -26,7 +26,7 @@ class _LastUpdate(records.StoredRecord, frozen=True):
     question: bytes = b""
     scorings: tuple[bytes, ...] = ()
     loss: float | None = None
-    """That of the update's head."""
+    """The loss of the update's head."""
 
 
 def admit(
@@ -37,7 +37,7 @@ def admit(
     found: list[RoundGroup],
     least: int,
 ) -> list[RoundGroup]:
-    """Those of `found` that enter this round: at least `least` views, or none.
+    """Return the groups of `found` that enter this round: at least `least` views, or none.
 
     That is recorded in the caller's transaction, which must commit before the answer leaves. A
     question that is asked again costs nothing, since it gets the same answer.
@@ -65,7 +65,10 @@ def admit(
 
 
 def with_loss_hidden(db: sqlite3.Connection, arrays: Arrays, *, is_scoring: bool) -> Arrays:
-    """An update's loss is sent as 1, and a scoring's as 0 if it is lower than that, or else as 2.
+    """Return the arrays with the exact loss hidden.
+
+    An update's loss is sent as 1, and a scoring's as 0 if it is lower than the update's, or else as
+    2.
 
     A crafted head can make an exact loss any projection of one view.
     """
@@ -87,5 +90,5 @@ def _if_enough(chosen: list[RoundGroup], least: int) -> list[RoundGroup]:
 
 
 def _question(head: Head, recipe: Recipe, chosen: list[RoundGroup]) -> bytes:
-    """A hash of all that an answer depends on."""
+    """Return a hash of all that an answer depends on."""
     return hashlib.sha256(msgspec.msgpack.encode((head.model, recipe, chosen))).digest()

@@ -27,12 +27,15 @@ from fcil_proto.vectors import vector_name
 _log = logging.getLogger("fcil_edge")
 _PAGE = 64
 _VALUES_READ_ONCE = 2**18
-"""Up to this many stay in memory for a round. More are read again for each pass."""
+"""The most values that stay in memory for a round. More are read again for each pass."""
 
 
 @runtime_checkable
 class NetworkTrainer(Protocol):
-    """Trains a whole network on the device's images, as `fcil_backbone.federated.Trainer` does."""
+    """A trainer of a whole network on the device's images.
+
+    `fcil_backbone.federated.Trainer` is one.
+    """
 
     def train(
         self,
@@ -43,11 +46,14 @@ class NetworkTrainer(Protocol):
         rounds: int,
         seed: int,
     ) -> dict[str, np.ndarray] | None:
-        """The trained arrays, or None to sit the round out."""
+        """Return the trained arrays, or None to sit the round out."""
 
 
 class RoundAnswerer:
-    """With `on_heads` false, the device sits out all rounds but those of its `trainer`."""
+    """A device's part in rounds.
+
+    With `on_heads` false, it sits out all but those of its `trainer`.
+    """
 
     def __init__(
         self, store: DeviceStore, floor: int, *, on_heads: bool, trainer: NetworkTrainer | None
@@ -64,7 +70,7 @@ class RoundAnswerer:
         return sum(len(views) for _, views in found) >= method.least_views(self._floor)
 
     def answer(self, asked: AnswerRound) -> Update:
-        """It may take long, and any thread may call it."""
+        """Return the update for a round. This may take long, and any thread may call it."""
         started, request = time.thread_time(), asked.request
         try:
             if isinstance(request, TrainNetwork):
@@ -116,7 +122,7 @@ class RoundAnswerer:
             return round_limit.with_loss_hidden(db, arrays, is_scoring=is_scoring)
 
     def _groups_in(self, head: Head) -> list[RoundGroup]:
-        """Those that the fleet has in an open task, in the order of the head's rows."""
+        """Return the groups that the fleet has in an open task, in the order of the head's rows."""
         key_of = self._store.current_key
         rows = {key_of(name): row for row, name in enumerate(head.names)}
         return sorted(
@@ -136,13 +142,19 @@ class RoundAnswerer:
 
 
 def _reads_features_as_shared(head: Head, plan: Plan) -> bool:
-    """Another transform, or a scaling that clips, could blank all views but one."""
+    """Return whether the head reads features as they were shared.
+
+    Another transform, or a scaling that clips, could blank all views but one.
+    """
     may_scale = vector_name(head.space) is not None
     return head.transform == plan.transform and (may_scale or head.model.scaling is None)
 
 
 def _fair_sample(found: list[RoundGroup], most: int, floor: int) -> list[RoundGroup]:
-    """About `most` views, evenly spaced. A large group is cut into parts of at least `floor`."""
+    """Return about `most` views, evenly spaced.
+
+    A large group is cut into parts of at least `floor`.
+    """
     views = sum(len(group.views) for group in found)
     if views <= most:
         return found
@@ -155,7 +167,10 @@ def _fair_sample(found: list[RoundGroup], most: int, floor: int) -> list[RoundGr
 
 
 class _SharedViews:
-    """Each pass reads the views from disk a page at a time, so a round takes little memory."""
+    """The views of a round.
+
+    Each pass reads them from disk a page at a time, to take little memory.
+    """
 
     def __init__(self, store: DeviceStore, head: Head, chosen: list[RoundGroup]) -> None:
         self._store, self._head, self._scaling = store, head, Scaling.of(head)

@@ -58,14 +58,20 @@ class ClientSessionState(enum.Enum):
 
 @dataclass(frozen=True)
 class Preferences:
-    """`pace` is the fewest seconds between heads that no sync waits for. None fetches no such."""
+    """What the app wants of a session.
+
+    `pace` is the fewest seconds between heads that no sync waits for. With None, no such head is
+    fetched.
+    """
 
     pace: float | None = 0.0
     features: tuple[str, ...] = ()
 
 
 class ClientSession:
-    """Call `start`, and then `handle` for each event. Carry out the actions in order.
+    """The device's side of one link.
+
+    Call `start`, and then `handle` for each event. Carry out the actions in order.
 
     Both raise an FcilError when the link must end. After RefusedError with the code `cloned`, the
     member has a new identity, and should connect again at once.
@@ -116,7 +122,10 @@ class ClientSession:
         return [SendRequest(hello)]
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        """`now` is in seconds, on any clock that does not go back."""
+        """Handle an event, and return the actions to carry out.
+
+        `now` is in seconds, on any clock that does not go back.
+        """
         match event:
             case Received(message) if self.state is ClientSessionState.GREETING:
                 self._on_greeting(message)
@@ -301,7 +310,10 @@ class ClientSession:
         return None
 
     def _shortened(self, asked: m.Message, plan: m.Plan) -> m.Message:
-        """Means go about the centre of the device's head, if the aggregator should have it too."""
+        """Return the message with its means given relative to the centre of the device's head.
+
+        That is done only if the aggregator should have that head too.
+        """
         head = self._member.head
         if not isinstance(asked, m.Contribute) or plan.bits == 32 or head is None:
             return asked
@@ -335,7 +347,7 @@ class ClientSession:
         return None
 
     def _next_pull(self, plan: m.Plan) -> float:
-        """When to fetch a head that no sync waits for."""
+        """Return when to fetch a head that no sync waits for."""
         head, pace = self._member.head, self._preferences.pace
         if pace is None:
             return math.inf

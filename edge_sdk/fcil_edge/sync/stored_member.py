@@ -1,4 +1,4 @@
-"""The `Member` of a state folder."""
+"""The `FleetMember` of a state folder."""
 
 import msgspec
 from msgspec.structs import replace
@@ -90,7 +90,7 @@ class StoredMember:
         return self._rounds.is_willing(plan)
 
     def make_room(self) -> None:
-        """For a full disk: give up the reserve, and share in steps that each free some."""
+        """Give up the reserve of a full disk, and share in steps that each free some."""
         self._store.release_reserve()
         self.outbox.is_frugal = True
 
@@ -149,7 +149,7 @@ class StoredMember:
                 self._classifier.invalidate_on_commit()
 
     def _has_vectors(self, plan: Plan) -> bool:
-        """Whether the device or its fleet is for plain vectors, so that no file is of use."""
+        """Return whether the device or its fleet is for plain vectors, so no file is of use."""
         return self._store.fleet.is_for_vectors or any(map(vector_name, plan.spaces))
 
     def _is_foreign(self, plan: Plan) -> bool:
@@ -158,7 +158,10 @@ class StoredMember:
         return bool(given and known) and given.isdisjoint(known)
 
     def _problem_with(self, file: ExtractorFile) -> str:
-        """Loading it runs its probe on this processor."""
+        """Return why an extractor cannot be used, or "".
+
+        Loading it runs its probe on this processor.
+        """
         try:
             if self._extractors.load(file.space).info.dim != file.dim:
                 return "The extractor's feature size is not the fleet's. Export it again."
@@ -168,6 +171,9 @@ class StoredMember:
 
 
 def _wanted(plan: Plan) -> list[ExtractorFile]:
-    """After a move the earlier extractor is named too, but only for devices that have it."""
+    """Return the plan's extractor files that the device should get.
+
+    After a move the earlier extractor is named too, but only for devices that have it.
+    """
     files = filter(None, (plan.extractor, plan.upgrade))
     return [file for file in files if file.space not in plan.spaces[1:]]

@@ -38,11 +38,11 @@ from fcil_proto.messages import (
 _log = logging.getLogger("fcil_edge")
 _ANY_TASK = 2**31
 _RELEASED_GROUPS = 256
-"""Groups whose features are deleted in one transaction, unless the disk is nearly full."""
+"""The groups whose features are deleted in one transaction, unless the disk is nearly full."""
 
 
 class SendingChoices(NamedTuple):
-    """The owner's: the floor, whether to join rounds, and whether scores go with groups."""
+    """The owner's choices: the floor, whether to join rounds, and whether scores go with groups."""
 
     floor: int
     rounds: bool
@@ -57,7 +57,10 @@ class _Sent(NamedTuple):
 
 
 class StoredOutbox:
-    """`released` gives the last part of the calls of `learn` that are ready to be shared."""
+    """The `Outbox` of a state folder.
+
+    `released` gives the last part of the calls of `learn` that are ready to be shared.
+    """
 
     def __init__(
         self,
@@ -168,7 +171,10 @@ class StoredOutbox:
     def _message(
         self, db: sqlite3.Connection, plan: Plan, entry: Entry
     ) -> tuple[Claim | LedgerEntry | None, list[list[Group]]]:
-        """A contribution is sent with those of its groups that are still as it was made."""
+        """Return an entry's message, and the groups that it lists.
+
+        A contribution is sent with those of its groups that are still as it was made.
+        """
         store, record = self._store, entry.record
         found = groups.numbered(db, record.groups)
         if isinstance(record, Amendment):
@@ -268,7 +274,10 @@ class StoredOutbox:
             return list(entries.acknowledged(db))
 
     def mark_missing(self, ids: Collection[bytes], receipt: bytes, task: int) -> None:
-        """An unchanged group goes in its missing contribution again. Any other is unsure."""
+        """Have the entries that the fleet lacks sent again.
+
+        An unchanged group goes in its missing contribution again. Any other is unsure.
+        """
         with self._store.transaction() as db:
             numbers = entries.acknowledged(db)
             for number in sorted(numbers[entry_id] for entry_id in numbers.keys() & ids):
@@ -298,7 +307,10 @@ class StoredOutbox:
     # After an upgrade
 
     def space_to_map(self) -> str | None:
-        """Looking may read the whole record, so it is done only when the answer may differ."""
+        """Return an earlier space whose features the device's own head needs a map for, or None.
+
+        Looking may read the whole record, so it is done only when the answer may differ.
+        """
         store = self._store
         if not store.fleet.plan or len(store.fleet.plan.spaces) < 2:
             return None
@@ -325,7 +337,10 @@ class StoredOutbox:
             return problem if _holds_any(db) or entries.unacknowledged(db) else None
 
     def needs_whitening(self, plan: Plan) -> bool:
-        """A device that only listens does without."""
+        """Return whether the device must fetch the fleet's whitening.
+
+        A device that only listens does without.
+        """
         self._wanted_whitening = plan.masking.whitening if plan.masking else b""
         with self._store.transaction() as db:
             return piece_maker.lacks_whitening(db, plan.masking) and _holds_any(db)

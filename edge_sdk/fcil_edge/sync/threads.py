@@ -14,7 +14,10 @@ _T = TypeVar("_T")
 
 
 async def in_thread(work: Callable[[], _T], name: str) -> _T:
-    """Cancelling ends the wait, not the work, which never holds up the app's exit."""
+    """Run `work` on a thread of its own, and return its result.
+
+    Cancelling ends the wait, not the work, which never holds up the app's exit.
+    """
     future: Future[_T] = Future()
 
     def run() -> None:

@@ -25,7 +25,9 @@ _log = logging.getLogger("fcil_edge")
 
 
 class Worker:
-    """Any thread may call it, but not in a forked child. A device with no fleet has no thread.
+    """The device's background thread.
+
+    Any thread may call it, but not in a forked child. A device with no fleet has no thread.
 
     The app's own code, in `on_head` and in a trainer, runs on other threads, so it can neither
     stall the link nor end this one.
@@ -70,7 +72,7 @@ class Worker:
             future.result()
 
     async def wait_async(self, goal: Goal, timeout: float | None) -> None:
-        """It takes no thread, and cancelling it ends the request."""
+        """Wait for a goal without taking a thread. Cancelling the wait ends the request."""
         with self._request(goal) as (request, future):
             try:
                 await asyncio.wait_for(asyncio.wrap_future(future), timeout)
@@ -95,7 +97,7 @@ class Worker:
         )
 
     def _call(self, function: Callable[[], object]) -> bool:
-        """Run it on the worker's thread. Returns False if there is none."""
+        """Run `function` on the worker's thread. Returns False if there is none."""
         with self._lock:
             if self._thread is None or self._is_closed:
                 return False

@@ -1,1 +1,1 @@
-"""From labelled images to views, groups and the device's own head, and back again."""
+"""Turning labelled images into views, groups and the device's own head, and taking them back."""

@@ -37,14 +37,14 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
 
 
 def seconds(name: str, value: object) -> float:
-    """Infinity is allowed."""
+    """Return `value` as a number of seconds from 0 up. Infinity is allowed."""
     if isinstance(value, numbers.Real) and not value < 0 and value == value:
         return float(value) if value < threading.TIMEOUT_MAX else math.inf
     raise InputError(f"{name} must be a number of seconds from 0 up, not {_shown(value)}.")
 
 
 def time_limit(value: object) -> float | None:
-    """A `timeout`, with None for no limit."""
+    """Return a `timeout` in seconds, or None for no limit."""
     limit = math.inf if value is None else seconds("timeout", value)
     return None if limit == math.inf else limit
 
@@ -76,7 +76,7 @@ def region(value: Any) -> Region | None:
 
 
 def images(given: object, part: object, bgr: object) -> Iterator[ImageSource]:
-    """One image or an iterable of them, lazily, each cut to the region `part`."""
+    """Yield one image or an iterable of them, lazily, each cut to the region `part`."""
     chosen = region(part)
     return (in_region(image, chosen) for image in as_images(given, bgr=flag("bgr", bgr)))
 
@@ -145,14 +145,14 @@ def sharing(value: Any) -> Sharing:
 
 
 def addition(value: object) -> int:
-    """The number of an addition, from that or from an `Addition`."""
+    """Return the number of an addition, given as a number or as an `Addition`."""
     if value is None:
         raise InputError("addition is None, as it is after a call that learned no new image.")
     return whole_number("addition", value.id if isinstance(value, Addition) else value, 1, 2**62)
 
 
 def class_list(value: object) -> list[str] | None:
-    """The `classes` of a prediction."""
+    """Return the `classes` argument of a prediction as a list of clean names, or None."""
     if value is None:
         return None
     if isinstance(value, Iterable) and not _is_one_label(value):
@@ -161,14 +161,17 @@ def class_list(value: object) -> list[str] | None:
 
 
 def count_of(images: object) -> int | None:
-    """How many images there are, if that is known before they are read."""
+    """Return how many images there are, if that is known before they are read."""
     if is_single_image(images):
         return 1
     return len(images) if isinstance(images, Sized) else None
 
 
 def label_names(labels: Any, items: object, count: int | None) -> Iterator[str]:
-    """A class's name for each of `count` items. Labels in a list are all checked beforehand."""
+    """Return a class's name for each of `count` items.
+
+    Labels in a list are all checked beforehand.
+    """
     if not isinstance(labels, Iterable) or _is_one_label(labels):
         return repeat(clean_name(labels))
     for role, given in ("labels", labels), ("images", items):
@@ -199,13 +202,15 @@ def _endless(names: Iterable[str]) -> Iterator[str]:
 
 
 def features(given: object, dim: int) -> Floats:
-    """[N, dim] float32, from that or from one row."""
+    """Return the features as float32 [N, dim]. One row may be given by itself."""
     wanted = f"Features must be floats of shape (N, {dim}), as the fleet's extractor gives them"
     return _rows(given, range(dim, dim + 1), "f", wanted, None).values
 
 
 def vectors(given: object, length: int | None, columns: Columns | None) -> Rows:
-    """As `features`, for plain vectors: of any numbers and, if it is None, of any length.
+    """Return plain vectors as rows.
+
+    They may be of any type of number and, if `length` is None, of any length.
 
     A table is put in the order of `columns`.
     """

@@ -25,7 +25,10 @@ def calibrate(
     features: Iterable[Floats | ImageError],
     rate: object,
 ) -> Calibrated:
-    """`features` are of the space and for the head in `current`. On any error nothing changes."""
+    """Set and store the limit past which an image is unknown.
+
+    `features` are of the space and for the head in `current`. On any error nothing changes.
+    """
     (least, most), (space, head) = _RATES, current
     if not isinstance(rate, numbers.Real) or not least <= float(rate) <= most:
         raise InputError(f"rate must be a share from {least} to {most}, such as 0.05.")

@@ -22,7 +22,7 @@ Labels = Iterable[str | int] | str | int
 
 
 class TeachingCalls(ABC):
-    """Each call is on disk when it returns, and needs no link to the fleet."""
+    """The teaching methods of `Device`. Each change is on disk on return, and needs no link."""
 
     _store: DeviceStore
     _teacher: Teacher
@@ -30,13 +30,13 @@ class TeachingCalls(ABC):
 
     @abstractmethod
     def extractor(self, timeout: float | None = EXTRACTOR_SECONDS) -> Extractor:
-        """The extractor in use, which is fetched first if need be."""
+        """Return the extractor in use, which is fetched first if need be."""
 
     @abstractmethod
     def _rows(
         self, features: Any, labels: Labels, timeout: float | None, paired: Any = None
     ) -> FrameSource:
-        """An app's features or plain vectors, checked against the fleet's space."""
+        """Return an app's features or plain vectors, checked against the fleet's space."""
 
     # Images and features
 
@@ -58,24 +58,30 @@ class TeachingCalls(ABC):
         Args:
             images: One image, or any iterable of them, which may be endless. A video file among
                 them gives ten frames a second, which are one subject. It needs the `video` extra.
-            labels: One label for all, or one for each, in order.
-            subject: Says that these images, and all others with it, show one thing: one view.
-            private: Use them on this device only. Nothing of them ever leaves it.
-            addition: That of an earlier call's result, to go on with it.
-            more: Another call will go on with this addition, so do not share it before that.
-            region: Learn only this part of each image, as in `predict`.
-            bgr: Arrays are in OpenCV's BGR order, not RGB.
-            timeout: For fetching the extractor, if the device has none yet.
+            labels: One label for all the images, or one for each, in order.
+            subject: A name for the one thing that these images show. All images with the same
+                subject count as one view.
+            private: Whether to use the images on this device only. Nothing of them then ever leaves
+                it.
+            addition: The `addition` of an earlier call's result, to add these images to it.
+            more: Whether another call will go on with this addition, so that it is not to be shared
+                before then.
+            region: The part of each image to learn, as in `predict`.
+            bgr: Whether arrays are in OpenCV's BGR order, not RGB.
+            timeout: The most seconds to wait for the extractor, if the device has none yet.
 
         Returns:
-            How many were new, known or similar to others, which labels are doubted, and the
+            How many images were new, known or similar to others, which labels are doubted, and the
             number of the addition.
 
         Raises:
-            LearnError: Some were unreadable, or are known as another class. The rest are learned.
+            LearnError: Some images were unreadable, or are known as another class. The rest are
+                learned.
             InputError: An argument cannot be used.
             StateError: The disk is full. What was learned before is kept.
             MissingExtraError: There is a video file, and PyAV is not installed.
+            SyncError: The extractor could not be fetched within `timeout`.
+            ExtractorError: The extractor does not work here, or the device is for plain vectors.
         """
         source = self._teacher.images(self.extractor(timeout), images, labels, bgr, region)
         return self._teacher.learn(source, subject, private, addition, more)
@@ -92,10 +98,21 @@ class TeachingCalls(ABC):
         more: bool = False,
         timeout: float | None = EXTRACTOR_SECONDS,
     ) -> Learned:
-        """As `learn`, for rows [N, dim] that the fleet's extractor made, or plain vectors.
+        """Learn rows of features, as `learn` does images. Equal rows count as one image.
 
-        Equal rows are one image. During an upgrade, `paired` has the same images' features from
-        the other extractor.
+        `features` are rows [N, dim] that the fleet's extractor made, or plain vectors. `labels` is
+        one label for all the rows, or one for each. During an upgrade, `paired` has the same
+        images' features from the other extractor. `subject`, `private`, `addition`, `more` and
+        `timeout` are as in `learn`.
+
+        Returns:
+            How many rows were new, known or similar to others, which labels are doubted, and the
+            number of the addition.
+
+        Raises:
+            LearnError: Some rows are known as another class. The rest are learned.
+            InputError: An argument cannot be used, such as rows of the wrong length or with NaN.
+            StateError: The disk is full. What was learned before is kept.
         """
         source = self._rows(features, labels, timeout, paired)
         return self._teacher.learn(source, subject, private, addition, more)
@@ -114,18 +131,21 @@ class TeachingCalls(ABC):
         A shared group is relabelled if all its images are named, and otherwise is withdrawn whole.
 
         Args:
-            images: As they were given to `learn`. Those that were never learned are left alone.
-            label: One for all, or one for each.
-            region: As it was given to `learn`, since each region is an image of its own.
-            bgr: As in `learn`.
-            timeout: As in `learn`.
+            images: The images, as they were given to `learn`. Any that were never learned are left
+                alone.
+            label: One new label for all the images, or one for each.
+            region: The region, as it was given to `learn`, since each region is an image of its
+                own.
+            bgr: Whether arrays are in OpenCV's BGR order, not RGB.
+            timeout: The most seconds to wait for the extractor, if the device has none yet.
 
         Returns:
-            How many were changed, and how many others left the fleet with them.
+            How many images were changed, and how many others left the fleet with them.
 
         Raises:
-            ChangeError: Some were unreadable, or were shared by a release that did not record
-                groups. The rest are changed.
+            ChangeError: Some images were unreadable, or were shared by a release that did not
+                record groups. The rest are changed.
+            InputError: An argument cannot be used.
         """
         source = self._teacher.images(self.extractor(timeout), images, label, bgr, region)
         return self._teacher.change(source, relabel=True)
@@ -133,7 +153,13 @@ class TeachingCalls(ABC):
     def correct_features(
         self, features: Any, label: Labels, *, timeout: float | None = EXTRACTOR_SECONDS
     ) -> Changed:
-        """As `correct`, for rows that were given to `learn_features`."""
+        """Give learned rows of features another label, as `correct` does for images.
+
+        `features` are rows that were given to `learn_features`. `label` is one new label for all
+        the rows, or one for each. `timeout` is the most seconds to wait for the extractor. The
+        result, a `Changed`, says how many rows were changed, and how many others left the fleet
+        with them. The errors are as in `correct`: `ChangeError` and `InputError`.
+        """
         source = self._rows(features, label, timeout)
         return self._teacher.change(source, relabel=True)
 
@@ -147,7 +173,9 @@ class TeachingCalls(ABC):
     ) -> Changed:
         """Take images back, here and from the fleet. Any shared group of theirs is withdrawn whole.
 
-        The arguments, the result and the errors are as in `correct`.
+        `images` and `region` must be as they were given to `learn`. `bgr` and `timeout` are as in
+        `learn`. The result, a `Changed`, says how many images were unlearned, and how many others
+        left the fleet with them. The errors are as in `correct`: `ChangeError` and `InputError`.
         """
         source = self._teacher.images(self.extractor(timeout), images, NO_LABEL, bgr, region)
         return self._teacher.change(source, relabel=False)
@@ -155,21 +183,27 @@ class TeachingCalls(ABC):
     def unlearn_features(
         self, features: Any, *, timeout: float | None = EXTRACTOR_SECONDS
     ) -> Changed:
-        """As `unlearn`, for rows that were given to `learn_features`."""
+        """Take rows of features back, here and from the fleet, as `unlearn` does images.
+
+        `features` are rows that were given to `learn_features`. `timeout` is the most seconds to
+        wait for the extractor. The result, a `Changed`, says how many rows were unlearned, and how
+        many others left the fleet with them. The errors are as in `correct`: `ChangeError` and
+        `InputError`.
+        """
         source = self._rows(features, NO_LABEL, timeout)
         return self._teacher.change(source, relabel=False)
 
     # Classes and additions
 
     def unlearn_class(self, name: str, *, keep_sharing: bool = True) -> Changed:
-        """Take back all that this device taught of a class. It needs none of the images.
+        """Take back all that this device taught of a class. None of the images is needed.
 
         Args:
             name: The app's own label or, if it has none such, the fleet's name for one.
-            keep_sharing: False also forgets that the class is private or open.
+            keep_sharing: If False, the device also forgets that the class is private or open.
 
         Returns:
-            How many images that was, in `changed`: 0 for a class that was not taught here.
+            How many images were taken back, in `changed`: 0 for a class that was not taught here.
 
         Raises:
             InputError: `name` is not a class's name.
@@ -178,7 +212,9 @@ class TeachingCalls(ABC):
         return self._teacher.apply(class_changes.unlearn_class, clean_name(name), keep_sharing=keep)
 
     def add_class(self, name: str) -> None:
-        """Have `progress` list a class even while it has no image. A known one keeps its sharing.
+        """Have `progress` list the class `name` even while it has no image.
+
+        A class that is already known keeps its sharing.
 
         Raises:
             InputError: `name` is not a class's name.
@@ -186,16 +222,18 @@ class TeachingCalls(ABC):
         self._teacher.apply(class_changes.add_class, clean_name(name))
 
     def set_sharing(self, name: str, sharing: Sharing) -> SharingSet:
-        """Choose what may leave the device of a class, even one with no image yet. It is stored.
+        """Choose what of a class may leave the device, even before the class has an image.
+
+        The choice is stored.
 
         Args:
-            name: The class.
+            name: The class's name.
             sharing: "private" for nothing more, nor its name, and its held images become private
-                for good; "blended" for means of at least `floor` views; or "open" for each
-                distinct view by itself.
+                for good; "blended" for means of at least `floor` views; or "open" for each distinct
+                view by itself.
 
         Returns:
-            How many of its images the fleet has, and how many became private.
+            How many of the class's images the fleet has, and how many became private.
 
         Raises:
             InputError: An argument cannot be used.
@@ -206,8 +244,9 @@ class TeachingCalls(ABC):
     def rename_class(self, name: str, new_name: str) -> Changed:
         """Give all of this device's images of a class another label, whether shared or not.
 
-        If the device has that class too, the two become one, with the stricter sharing. Groups that
-        move into a private class are withdrawn.
+        `name` is the class's present name, and `new_name` its new one. If the device has a class
+        `new_name` too, the two become one, with the stricter sharing. Groups that move into a
+        private class are withdrawn.
 
         Returns:
             How many images were changed.
@@ -218,34 +257,53 @@ class TeachingCalls(ABC):
         return self._teacher.apply(class_changes.rename, clean_name(name), clean_name(new_name))
 
     def additions(self) -> list[Addition]:
-        """What each of the latest 1,000 calls of `learn` brought, newest first."""
+        """Return what each of the latest 1,000 calls of `learn` brought, newest first.
+
+        Each `Addition` in the list can be given to `undo` or `relabel`.
+        """
         return class_changes.list_additions(self._store)
 
     def undo(self, addition: int | Addition) -> Changed:
-        """Take an addition back, here and from the fleet. It needs none of the images.
+        """Take an addition back, here and from the fleet. None of the images is needed.
 
         Args:
-            addition: From `Learned.addition` or `additions`.
+            addition: A number from `Learned.addition`, or an `Addition` from `additions`.
 
         Returns:
-            How many images that was, which is 0 the second time, and how many others left the
-            fleet with them.
+            How many images were taken back, which is 0 the second time, and how many others left
+            the fleet with them.
 
         Raises:
-            InputError: It is not among the latest 1,000.
+            InputError: The addition is not among the latest 1,000.
         """
         return self._teacher.apply(class_changes.undo, arguments.addition(addition))
 
     def relabel(self, addition: int | Addition, label: str) -> Changed:
-        """Give all of an addition's images another label. The rest is as in `undo`."""
+        """Give all of an addition's images another label. None of the images is needed.
+
+        Args:
+            addition: A number from `Learned.addition`, or an `Addition` from `additions`.
+            label: The new label.
+
+        Returns:
+            How many images were changed, and how many others left the fleet with them.
+
+        Raises:
+            InputError: The addition is not among the latest 1,000, or `label` is not a class's
+                name.
+        """
         number = arguments.addition(addition)
         return self._teacher.apply(class_changes.relabel, number, clean_name(label))
 
     def progress(self, *, own_labels: bool = False) -> dict[str, Progress]:
-        """For each class taught here: its sharing, its views, and how many more it needs.
+        """Return how far each class that was taught here has got.
 
         Args:
-            own_labels: List classes by the app's labels, and not by the fleet's names for them.
+            own_labels: Whether to list classes by the app's labels, and not by the fleet's names
+                for them.
+
+        Returns:
+            A `Progress` by each class's name: its sharing, its views, and how many more it needs.
         """
         as_labelled = arguments.flag("own_labels", own_labels)
         return progress.progress(self._store, self._floor, own_labels=as_labelled)

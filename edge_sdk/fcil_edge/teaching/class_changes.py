@@ -21,12 +21,12 @@ _SHARED = 1
 
 
 def _listed_as(store: DeviceStore, name: str) -> list[str]:
-    """The labels that `progress` lists under this name."""
+    """Return the labels that `progress` lists under this name."""
     return [key for key, own in listed_names(store).items() if name_key(own) == name_key(name)]
 
 
 def _meant_by(store: DeviceStore, name: str) -> list[str]:
-    """The app's own label or, if it has none such, those that the fleet has given this name.
+    """Return the app's own label or, if it has none such, those that the fleet has given this name.
 
     So no merge can make a call reach a class that the app did not name.
     """
@@ -43,7 +43,10 @@ def add_class(store: DeviceStore, name: str) -> None:
 
 
 def set_sharing(store: DeviceStore, name: str, sharing: Sharing) -> SharingSet:
-    """A stricter sharing also holds for the labels that the fleet has given this name."""
+    """Set a class's sharing.
+
+    A stricter sharing also holds for the labels that the fleet has given this name.
+    """
     shared = made_private = 0
     with store.transaction() as db:
         keys = {name_key(name)} | {
@@ -59,7 +62,7 @@ def set_sharing(store: DeviceStore, name: str, sharing: Sharing) -> SharingSet:
 
 
 def _choose(store: DeviceStore, key: str, sharing: Sharing) -> int:
-    """Returns how many images that made private."""
+    """Set one class's sharing, and return how many images that made private."""
     with store.transaction() as db:
         is_same = sharing == classes.sharing_of(db, key)
         classes.choose(db, key, sharing)
@@ -79,7 +82,7 @@ def _choose(store: DeviceStore, key: str, sharing: Sharing) -> int:
 
 
 def rename(store: DeviceStore, name: str, new_name: str) -> Changed:
-    """Raises InputError if the device has no such class."""
+    """Give all of a class's images another label. Raises InputError if there is no such class."""
     key = name_key(new_name)
     with store.transaction() as db:
         sources = _meant_by(store, name)
@@ -132,7 +135,7 @@ def _parts_of(db: sqlite3.Connection, addition: int) -> list[ViewPart]:
 
 
 def check_continuable(db: sqlite3.Connection, addition: int) -> None:
-    """Raises InputError unless the addition is kept, and still has an image."""
+    """Raise InputError unless the addition is kept, and still has an image."""
     if not counts.by_class(db, Counted.ADDITION, addition):
         raise InputError(
             f"Addition {addition} was taken back, or is not among the latest. To begin a new one, "
@@ -159,7 +162,7 @@ def _relabel(store: DeviceStore, some: Sequence[ViewPart], key: str) -> Changed:
 
 
 def list_additions(store: DeviceStore) -> list[Addition]:
-    """Newest first."""
+    """Return the additions that are kept, newest first."""
     with store.transaction() as db:
         names = classes.read_all(db)
         by_addition: defaultdict[tuple[int, float], dict[str, int]] = defaultdict(dict)

@@ -18,7 +18,7 @@ from fcil_proto.names import name_key
 
 
 def frames_by_group(some: Iterable[ViewPart]) -> Counter[int]:
-    """How many frames these parts have in each group that stands."""
+    """Return how many frames these parts have in each group that stands."""
     named: Counter[int] = Counter()
     for part in some:
         if part.group and part.use == Use.GROUPED:
@@ -34,7 +34,10 @@ def count_others(db: sqlite3.Connection, result: Changed, named: Counter[int]) -
 
 
 class ChangeCall:
-    """With `relabel`, images take their items' names. Without, they are unlearned."""
+    """One call of `correct` or `unlearn`.
+
+    With `relabel`, images take their items' names. Without, they are unlearned.
+    """
 
     def __init__(self, store: DeviceStore, classifier: LiveClassifier, *, relabel: bool) -> None:
         self._store, self._classifier, self._relabel = store, classifier, relabel
@@ -43,7 +46,10 @@ class ChangeCall:
         """How many images of each group that stood have been changed."""
 
     def run(self, source: FrameSource) -> Changed:
-        """Raises ChangeError at the end, if any image could not be changed."""
+        """Change the source's images.
+
+        Raises ChangeError at the end, if any could not be changed.
+        """
         frames = source.frames(self._is_wanted, self._result.failed)
         in_batches(frames, self._change_batch, is_stream=source.is_stream)
         with self._store.transaction() as db:
@@ -57,7 +63,7 @@ class ChangeCall:
             return self._needs_change(item, images.find(db, [item.hash]).get(item.hash))
 
     def _needs_change(self, item: Item, known: KnownImage | None) -> bool:
-        """If not, the result says why."""
+        """Return whether an image needs changing. If not, note why in the call's result."""
         if known is None or known.key is None:
             self._result.unknown += 1
             return False

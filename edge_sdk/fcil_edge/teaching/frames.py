@@ -15,11 +15,17 @@ from fcil_proto.arrays import Floats
 from fcil_proto.errors import ImageError
 
 _BATCH = 128
-"""Frames in one transaction. Twice as many raise the peak of memory by a megabyte or two."""
+"""The most frames in one transaction.
+
+Twice as many raise the peak of memory by a megabyte or two.
+"""
 _STREAM_SECONDS = 2.0
-"""Frames from a source of unknown length, such as a camera, are stored at least this often."""
+"""The longest time between stores of frames from a source of unknown length, such as a camera."""
 _VIDEO_SECONDS = 0.1
-"""A video file gives a frame this often. Those between are too like their neighbours to teach."""
+"""The time between the frames that a video file gives.
+
+Those between are too like their neighbours to teach.
+"""
 
 
 class Item(NamedTuple):
@@ -36,7 +42,10 @@ class Item(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """`vectors` are its raw features by space: the device's own and, in an upgrade, the other."""
+    """One image with its features.
+
+    `vectors` are its raw features by space: the device's own and, in an upgrade, the other.
+    """
 
     item: Item
     vectors: Mapping[str, Floats]
@@ -52,10 +61,13 @@ class Frame(NamedTuple):
 
 class FrameSource(Protocol):
     is_stream: bool
-    """Whether it may go on without end."""
+    """Whether the source may go on without end."""
 
     def frames(self, is_wanted: Callable[[Item], bool], failed: list[str]) -> Iterator[Frame]:
-        """It may ask `is_wanted`, and leave out an item for which that is false, to save work."""
+        """Yield the frames.
+
+        To save work, a source may leave out an item for which `is_wanted` is false.
+        """
 
 
 class ImageFrames:
@@ -115,7 +127,10 @@ class ImageFrames:
 
 
 class FeatureFrames:
-    """`rows` has the same images' features by space. Equal rows in the first are one image."""
+    """A source of frames whose features the app gave.
+
+    `rows` has the same images' features by space. Equal rows in the first are one image.
+    """
 
     is_stream = False
 

@@ -26,7 +26,7 @@ _VIEWS_AT_ONCE = 512
 _CONTRIBUTION_BYTES = 128 * 1024
 """A contribution is closed past this size, so a cut link loses little."""
 _CONTRIBUTION_VIEWS = 4096
-"""Or past this many views, which bounds its claims."""
+"""A contribution is also closed past this many views, which bounds its claims."""
 _GROUP_OVERHEAD = 32
 
 Spaces = tuple[str, ...]
@@ -51,7 +51,7 @@ class _GroupableViews(NamedTuple):
 
 
 class Grouping:
-    """Groups what was held when `last_part` was the last, a contribution at a time."""
+    """Grouping of what was held when `last_part` was the last, a contribution at a time."""
 
     def __init__(self, store: DeviceStore, plan: Plan, floor: int, last_part: int) -> None:
         self.plan = plan
@@ -59,7 +59,10 @@ class Grouping:
         self._finished: set[tuple[Spaces, str]] = set()
 
     def make(self, *, frugal: bool) -> Grouped | None:
-        """With `frugal`, it makes a single group, for a disk that is nearly full."""
+        """Make the next contribution's groups.
+
+        With `frugal`, make only one, for a nearly full disk.
+        """
         with self._store.transaction() as db:
             for spaces in _kinds_of_group(self.plan):
                 if (made := self._fill(db, spaces, frugal)).groups:
@@ -125,7 +128,10 @@ class Grouping:
     def _ready(
         self, db: sqlite3.Connection, spaces: Spaces, frugal: bool
     ) -> Iterator[_GroupableViews]:
-        """Each must be grouped before the next is asked for."""
+        """Yield the sets of views that can be grouped.
+
+        Each must be grouped before the next is asked for.
+        """
         for key, count in counts.by_class(db, Counted.USE, Use.HELD).items():
             if (spaces, key) in self._finished:
                 continue
@@ -142,7 +148,10 @@ class Grouping:
     def _sets_of_views(
         self, db: sqlite3.Connection, choice: Choice, least: int, size: int
     ) -> Iterator[list[ViewParts]]:
-        """An addition that reaches the floor by itself is grouped alone. The rest go together."""
+        """Yield the sets of a class's views that may be grouped together.
+
+        An addition that reaches the floor by itself is grouped alone. The rest go together.
+        """
         oldest, alone_from = additions.oldest(db), 1 if choice.is_open else self._floor
         together = [range(oldest)]
         for number in held.additions_from(db, choice.key, oldest):
@@ -157,7 +166,7 @@ class Grouping:
 def _in_turns(
     db: sqlite3.Connection, choice: Choice, sources: list[range], least: int, size: int
 ) -> Iterator[list[ViewParts]]:
-    """The held views of some ranges of additions, `size` at a time, and at least `least`."""
+    """Yield the held views of some ranges of additions, `size` at a time, and at least `least`."""
     while len(found := held.first_views(db, choice, sources, 2 * size)) >= least:
         yield held.parts_of(db, choice, sources, found[:size] if len(found) == 2 * size else found)
 
@@ -167,7 +176,10 @@ def _has_noise(plan: Plan) -> bool:
 
 
 def _of_new_subjects(db: sqlite3.Connection, views: list[ViewParts]) -> list[ViewParts]:
-    """With an ε, a subject enters one sum under whatever labels. Its other views stay here."""
+    """Return the views whose subjects have not been shared.
+
+    With an ε, a subject enters one sum under whatever labels. Its other views stay here.
+    """
     subjects = images.subjects_in(db, (part.id for own in views for part in own))
     spent = {part for part, subject in subjects if images.is_subject_shared(db, subject)}
     is_new = [spent.isdisjoint(part.id for part in own) for own in views]
@@ -177,7 +189,10 @@ def _of_new_subjects(db: sqlite3.Connection, views: list[ViewParts]) -> list[Vie
 
 
 def _kinds_of_group(plan: Plan) -> list[Spaces]:
-    """Pairs come first. Views that are held in an earlier space group only with each other."""
+    """Return the spaces, single or paired, that a group may have.
+
+    Pairs come first. Views that are held in an earlier space group only with each other.
+    """
     kinds: list[Spaces] = [(space,) for space in plan.spaces]
     if kinds and plan.upgrade and plan.upgrade.space != plan.spaces[0] and not _has_noise(plan):
         kinds.insert(0, (plan.spaces[0], plan.upgrade.space))

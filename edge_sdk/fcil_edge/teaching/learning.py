@@ -25,7 +25,7 @@ from fcil_proto.names import name_key
 
 _SHARE_FRAMES = 4096
 _SHARE_SECONDS = 10.0
-"""A long call lets its frames be shared after this many, and a stream also after this long."""
+"""The seconds after which a stream's frames may be shared, even if under `_SHARE_FRAMES`."""
 
 
 class _ViewKind(enum.Enum):
@@ -49,7 +49,10 @@ class LearnOptions(NamedTuple):
 
 
 class LearnCall:
-    """`release` is called whenever what has been stored so far may be grouped and shared."""
+    """One call of `learn`.
+
+    `release` is called whenever what has been stored so far may be grouped and shared.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class LearnCall:
             self._earlier_classes = counts.by_class(db, Counted.VIEWS, 0).keys()
 
     def run(self, source: FrameSource) -> Learned:
-        """Raises LearnError at the end, if any image could not be learned."""
+        """Learn the source's images. Raises LearnError at the end, if any could not be learned."""
 
         def store(batch: list[Frame]) -> None:
             self._store_batch(batch)
@@ -100,7 +103,10 @@ class LearnCall:
         return verdict in _NEED_FEATURES
 
     def _is_one_class(self, name: str, other: str) -> bool:
-        """Under the fleet's names too. The image then keeps the label that it has."""
+        """Return whether two labels name one class, under the fleet's names too.
+
+        The image then keeps the label that it has.
+        """
         return self._store.current_key(name) == self._store.current_key(other)
 
     def _judge(self, db: sqlite3.Connection, known: KnownImage | None, name: str) -> _ViewKind:
@@ -190,7 +196,10 @@ class LearnCall:
         return new
 
     def _give_addition(self, db: sqlite3.Connection, frames: list[NewFrame]) -> int | None:
-        """An image that the device has already stays in the addition that first brought it."""
+        """Give the new frames the call's addition, and return its number.
+
+        An image that the device has already stays in the addition that first brought it.
+        """
         addition = self._result.addition
         for new in frames:
             if new.known is None or new.known.key is None:
@@ -199,11 +208,11 @@ class LearnCall:
 
     @cached_property
     def _own_head(self) -> tuple[str, Classifier]:
-        """It is taken once, so that a long call does not solve it again and again."""
+        """The device's own head, taken once so that a long call does not keep solving it."""
         return self._classifier.current()
 
     def _doubts(self, frames: list[NewFrame]) -> list[Doubt]:
-        """By the fleet's head or, if there is none, by the device's own."""
+        """Return the labels that the fleet's head doubts or, if there is none, the device's own."""
         store, keys = self._store, {new.key for new in frames}
         if head := store.usable_head:
             if not _has_any_class(store, head, keys):
@@ -243,7 +252,7 @@ def _clash_messages(clashes: list[tuple[Item, str | None]], source: FrameSource)
 
 
 def again(frame: Frame, known: KnownImage | None) -> NewFrame:
-    """A frame for its item's class, with all else that the record has of it."""
+    """Return a frame for its item's class, with all else that the record has of it."""
     key = name_key(frame.item.name)
     if known is None:
         return NewFrame(frame, key, None, False, additions.NO_ADDITION)
@@ -283,7 +292,7 @@ def put_in_classes(
 
 
 def _has_any_class(store: DeviceStore, head: Head, keys: set[str]) -> bool:
-    """If not, the head has nothing to say of them, and need not be decoded."""
+    """Return whether the head has any of these classes. If not, it need not be decoded."""
     return not set(map(store.current_key, keys)).isdisjoint(map(name_key, head.names))
 
 

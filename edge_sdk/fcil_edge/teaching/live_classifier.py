@@ -66,7 +66,7 @@ class _Solved:
 
 
 def at_this_site(store: DeviceStore, head: Classifier) -> Classifier:
-    """With the scale of the device's extractor, and any calibration, for telling unknown images."""
+    """Return the head with the extractor's scale and any calibration, to tell unknown images."""
     fleet, space = store.fleet, store.fleet.space or ""
     scale = fleet.scales.get(space, math.inf) if head.transform == "sqrt-l2" else math.inf
     spread = replace(head.spread, scale=scale, calibration=fleet.calibrations.get(space))
@@ -74,7 +74,7 @@ def at_this_site(store: DeviceStore, head: Classifier) -> Classifier:
 
 
 class LiveClassifier:
-    """It is solved at first use, so a device that only learns never pays for it."""
+    """The device's own head. It is solved at first use, so a device that only learns never pays."""
 
     def __init__(self, store: DeviceStore) -> None:
         self._store = store
@@ -82,7 +82,7 @@ class LiveClassifier:
         self._read = _ReadSoFar(0, defaultdict(Count))
 
     def current(self) -> tuple[str, Classifier]:
-        """The device's feature space, and its own head, which may have no classes."""
+        """Return the device's feature space, and its own head, which may have no classes."""
         solved = self._solved
         if solved is None and not self._store.is_open:
             # A device that was closed, or was inherited by a fork, can still predict.
@@ -104,7 +104,10 @@ class LiveClassifier:
             self._store.after_commit(self.invalidate)
 
     def add_on_commit(self, frames: Sequence[NewFrame], last_part: int) -> None:
-        """As `invalidate_on_commit`, for a transaction that only added frames after `last_part`."""
+        """Update the head at the commit of a transaction that only added frames after `last_part`.
+
+        Such a transaction calls this in place of `invalidate_on_commit`.
+        """
         store, solved = self._store, self._solved
         with store.transaction() as db:
             space = frames[0].frame.space
@@ -131,7 +134,7 @@ class LiveClassifier:
             store.after_commit(lambda: setattr(self, "_solved", grown))
 
     def catch_up(self) -> None:
-        """In another process than the owner's, take in the parts that `learn` has added since."""
+        """Take in the parts that `learn` has added since, in another process than the owner's."""
         solved = self._solved
         with self._store.transaction() as db:
             if solved and parts.last_id(db) != self._read.last_part:
@@ -143,7 +146,7 @@ class LiveClassifier:
     def _added_between(
         self, db: sqlite3.Connection, earlier: _ReadSoFar, now: _ReadSoFar
     ) -> list[_Added] | None:
-        """Return None if the head is to be solved again."""
+        """Return what was added between two readings, or None if the head is to be solved again."""
         if now.last_part - earlier.last_part > _MOST_CAUGHT_UP:
             return None
         by_class: defaultdict[str, list[ViewPart]] = defaultdict(list)
@@ -163,7 +166,7 @@ class LiveClassifier:
     def _grown(
         self, db: sqlite3.Connection, solved: _Solved, added: list[_Added]
     ) -> _Solved | None:
-        """Return None if the head is to be solved again."""
+        """Return the head with `added` taken in, or None if it is to be solved again."""
         if any(self._store.is_blocked(own.key) for own in added):
             return None
         taught = []
@@ -187,7 +190,7 @@ class LiveClassifier:
         return _Solved(store, space, OwnHead.solve(kind, fleet, taught, scaling), spelling)
 
     def _fleet_head(self, db: sqlite3.Connection) -> Head | None:
-        """Without the classes that only this device taught, if it has taken all of that back."""
+        """Return the fleet's head, less classes that only this device taught and has taken back."""
         store, head = self._store, self._store.usable_head
         if head is None:
             return None

@@ -20,7 +20,7 @@ from fcil_proto.messages import Plan
 
 
 def put_away(store: DeviceStore) -> None:
-    """No group is wanted in a fleet from now on, until the device arrives in one."""
+    """Have no group wanted in a fleet from now on, until the device arrives in one."""
     with store.transaction() as db:
         groups.put_all_away(db)
         wanted.refresh(store, groups.all_numbers(db))
@@ -28,7 +28,7 @@ def put_away(store: DeviceStore) -> None:
 
 
 def check_fit(store: DeviceStore, plan: Plan) -> None:
-    """Raises ExtractorError if this fleet could use nothing that the device has learned."""
+    """Raise ExtractorError if this fleet could use nothing that the device has learned."""
     fleet = store.fleet
     with store.transaction() as db:
         has_images = classes.has_images(db)
@@ -57,7 +57,7 @@ def arrive(store: DeviceStore, plan: Plan) -> None:
 
 
 def take_along(store: DeviceStore, numbers: Iterable[int], *, is_plain: bool) -> list[int]:
-    """Of these groups, want in the fleet those that it may have. Returns their numbers."""
+    """Mark those of these groups that the fleet may have as wanted in it. Returns their numbers."""
     taken: list[int] = []
     with store.transaction() as db:
         for page in pages(numbers):
@@ -77,7 +77,10 @@ def take_along(store: DeviceStore, numbers: Iterable[int], *, is_plain: bool) ->
 def _space_to_offer(
     store: DeviceStore, db: sqlite3.Connection, group: Group, is_plain: bool
 ) -> str | None:
-    """None if the fleet may not have the group, or could not use it."""
+    """Return the space to offer a group in.
+
+    The result is None if the fleet may not have the group, or could not use it.
+    """
     if piece := group.piece:
         is_own = not is_plain and piece.membership == store.identity.membership
         return group.space if is_own else None

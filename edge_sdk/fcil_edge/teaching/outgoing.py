@@ -30,14 +30,17 @@ from fcil_proto.head import transform
 from fcil_proto.messages import SHORT_ID_BYTES, Transform
 
 _PAGE_PARTS = 64
-"""Features that are in memory at once."""
+"""The most features that are in memory at once."""
 
 ViewParts = list[ViewPart]
 """What counts as one view in a group: a scene's parts or, in an open class, a view's."""
 
 
 class FeaturesGoneError(Exception):
-    """The task closed, or the app took images back or made them private, while they were read."""
+    """A group's features went while they were read.
+
+    The task closed, or the app took images back or made them private.
+    """
 
 
 class RoundGroup(NamedTuple):
@@ -49,7 +52,7 @@ class RoundGroup(NamedTuple):
 
 
 def may_send(store: DeviceStore, group: Group, key: str) -> bool:
-    """Whether the sharing of the class `key` lets this group's vectors leave, even again."""
+    """Return whether the sharing of the class `key` lets this group's vectors leave, even again."""
     if group.is_away:
         return False
     with store.transaction() as db:
@@ -103,7 +106,7 @@ def make_group(
 
 
 def means_of(store: DeviceStore, group: Group) -> dict[str, Floats]:
-    """The group's mean in each space that it may be sent in, which for a piece is none."""
+    """Return the group's mean in each space that it may be sent in, which for a piece is none."""
     if group.packed_piece or not group.wanted or not may_send(store, group, group.wanted):
         return {}
     with store.transaction() as db:
@@ -114,7 +117,7 @@ def means_of(store: DeviceStore, group: Group) -> dict[str, Floats]:
 
 
 def piece_of(store: DeviceStore, group: Group) -> StoredPiece | None:
-    """None unless the group is a piece whose sum may be sent."""
+    """Return the group's piece, or None unless the group is a piece whose sum may be sent."""
     piece = group.piece
     is_allowed = piece and piece.total and group.wanted and may_send(store, group, group.wanted)
     return piece if is_allowed else None
@@ -132,7 +135,7 @@ def _new_piece(
 
 
 def with_total_again(store: DeviceStore, group: Group, maker: PieceMaker) -> Group:
-    """A piece that has come back has its sum again, if its images give the very same one."""
+    """Return a piece that has come back with its sum again, if its images give the same one."""
     piece = group.piece
     with store.transaction() as db:
         members = _by_scene(parts.of_group(db, group.number))
@@ -152,7 +155,7 @@ def _summed(
 
 
 def _seed(store: DeviceStore, group_id: bytes, layout: StoredLayout, total: bytes) -> bytes:
-    """From all of the content, so that one mask never hides two different sums."""
+    """Derive a mask's seed from all of the content, so that one mask never hides two sums."""
     content = msgspec.msgpack.encode(("mask", group_id, layout, total))
     return hmac.digest(store.identity.salt, content, "sha256")
 
@@ -161,7 +164,7 @@ def _seed(store: DeviceStore, group_id: bytes, layout: StoredLayout, total: byte
 
 
 def round_groups(store: DeviceStore, space: str) -> list[tuple[Group, list[ViewParts]]]:
-    """The groups that the fleet's head reads, and that still have all their features in `space`."""
+    """Return the groups that the fleet's head reads, and that keep all features in `space`."""
     found = []
     with store.transaction() as db:
         for group in groups.with_features(db):
@@ -184,7 +187,7 @@ def _by_scene(members: Sequence[ViewPart]) -> list[ViewParts]:
 def view_means(
     db: sqlite3.Connection, space: str, kind: Transform, members: Sequence[ViewParts]
 ) -> Iterator[Floats]:
-    """The mean of each view's transformed frames, as pages [views, D]."""
+    """Yield the mean of each view's transformed frames, as pages [views, D]."""
     for page in pages(members, max(1, _PAGE_PARTS // max(map(len, members)))):
         some = list(chain.from_iterable(page))
         found = vectors.read(db, Owner.PART, [part.id for part in some])

@@ -51,7 +51,10 @@ class _Row(NamedTuple):
 def taught(
     store: DeviceStore, db: sqlite3.Connection, spelling: dict[str, str]
 ) -> Iterator[TaughtRows]:
-    """A class at a time. `spelling` has the fleet's head's name for each of the fleet's keys."""
+    """Yield the rows that the device's own head is solved from, a class at a time.
+
+    `spelling` has the fleet's head's name for each of the fleet's keys.
+    """
     sampling = Sampling(db, store.fleet.space or "")
     pooled, translator = _pool_rows(store, db, sampling), Translator(store, db)
     hidden, own = verdicts.scenes_taken_out(db), classes.read_all(db)
@@ -102,7 +105,9 @@ def later_rows(
 def _pool_rows(
     store: DeviceStore, db: sqlite3.Connection, sampling: Sampling
 ) -> defaultdict[str, dict[tuple[bool, float], list[_Row]]]:
-    """By class, and then by whether the fleet's head has them and how many each stands for.
+    """Return the pools' rows, by class.
+
+    Within a class they are by whether the fleet's head has them and how many each stands for.
 
     There are none that the operator took out.
     """
@@ -123,7 +128,10 @@ def _pool_rows(
 def _part_rows(
     db: sqlite3.Connection, key: str, is_open: bool, hidden: dict[int, int], sample: HashSample
 ) -> Iterator[_Row]:
-    """The parts that no pool stands for. Those of a view that a group counts weigh no view."""
+    """Yield rows for the parts that no pool stands for.
+
+    Those of a view that a group counts weigh no view.
+    """
     rows = db.execute(
         _PARTS.format("AND other.view = parts.view" if is_open else ""), (key, sample.bound)
     )

@@ -25,7 +25,10 @@ _CHECKED_ROWS = 1000
 
 
 class PieceMaker:
-    """For pieces of one or two `spaces`. With an ε, the device must have the fleet's whitening."""
+    """A maker of pieces of one or two `spaces`.
+
+    With an ε, the device must have the fleet's whitening.
+    """
 
     def __init__(
         self, db: sqlite3.Connection, transform: Transform, masking: Masking, spaces: Sequence[str]
@@ -37,7 +40,7 @@ class PieceMaker:
             self._whitener = Whitener(Whitening(*(item.array() for item in stored)))
 
     def sum(self, views: Sequence[Iterable[Floats]]) -> tuple[StoredLayout, bytes]:
-        """From each space's transformed views, as pages [N, D]."""
+        """Return a piece's layout and sum, from each space's transformed views as pages [N, D]."""
         totals = np.hstack([sum(map(self._page_sum, pages)) for pages in views])
         first, *others = self.spaces
         terms = self.word_bytes, self._masking.epsilon, self._masking.whitening
@@ -56,13 +59,13 @@ class PieceMaker:
 
 
 def check_resolution(store: DeviceStore, rows: Floats) -> None:
-    """Raises InputError if the device's pieces could not hold these plain vectors [N, D]."""
+    """Raise InputError if the device's pieces could not hold these plain vectors [N, D]."""
     if _sums_raw_values(store, store.identity):
         _refuse_lost_columns(rows)
 
 
 def check_held_rows(store: DeviceStore, masked: Identity) -> None:
-    """Do the same for what the device learned before it took the identity `masked`."""
+    """Apply `check_resolution` to what the device learned before it took the identity `masked`."""
     if not _sums_raw_values(store, masked):
         return
     with store.transaction() as db:
@@ -77,7 +80,10 @@ def check_held_rows(store: DeviceStore, masked: Identity) -> None:
 
 
 def _sums_raw_values(store: DeviceStore, identity: Identity) -> bool:
-    """With an ε, the whitening first brings every column to one size."""
+    """Return whether the device's pieces sum raw values.
+
+    With an ε, the whitening first brings every column to one size.
+    """
     is_masked = bool(identity.helper or (identity.pins and identity.pins.is_masked))
     return is_masked and not identity.strictest_epsilon and store.fleet.transform == "none"
 

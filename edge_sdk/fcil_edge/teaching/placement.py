@@ -53,7 +53,9 @@ def place(store: DeviceStore, frames: Sequence[NewFrame]) -> None:
 
 
 class _PartFiller:
-    """A view's frames have a part each until there are `KEPT_FRAMES`, and then join the nearest.
+    """The filler of views' parts.
+
+    A view's frames have a part each until there are `KEPT_FRAMES`, and then join the nearest.
 
     No part has frames of two additions that are kept, so each of those can be taken out exactly.
     """
@@ -107,7 +109,10 @@ class _PartFiller:
         return self._of_view[new.view]
 
     def _joined(self, part: ViewPart, others: list[ViewPart]) -> ViewPart:
-        """The nearest of `others` that has the same spaces, with `part` added. Or `part` itself."""
+        """Return the nearest of `others` that has the same spaces, with `part` added.
+
+        If none has, return `part` itself.
+        """
         unread = [item.id for item in (part, *others) if item.id not in self._vectors]
         self._vectors.update(vectors.read(self._db, Owner.PART, unread))
         own = self._vectors[part.id]
@@ -134,7 +139,7 @@ class _PartFiller:
         images.add(db, self._images)
 
     def _join_expired(self) -> None:
-        """The parts of additions that are no longer kept need not stay apart."""
+        """Join the parts of additions that are no longer kept, which need not stay apart."""
         db, oldest = self._db, additions.oldest(self._db)
         crowded = (own for own in self._of_view.values() if len(own) > KEPT_FRAMES)
         for own in crowded:

@@ -21,11 +21,14 @@ from fcil_proto.head import transform
 from fcil_proto.messages import Transform
 
 _PAGE_PARTS = 64
-"""Features that are in memory at once."""
+"""The most features that are in memory at once."""
 
 
 def mean_of(db: sqlite3.Connection, some: Sequence[ViewPart], kind: Transform) -> dict[str, Floats]:
-    """By views, in each space that all of them have. A part with no pool gives its own vector."""
+    """Return the parts' mean, weighted by views, in each space that all of them have.
+
+    A part with no pool gives its own vector.
+    """
     if (pool := some[0].pool) and all(part.pool == pool for part in some):
         return vectors.read(db, Owner.POOL, [pool])[pool]
     totals: dict[str, Floats] | None = None
@@ -139,5 +142,8 @@ def drop_unlearned(db: sqlite3.Connection, members: Collection[ViewPart]) -> Non
 
 
 def is_majority(views: float, all_views: float) -> bool:
-    """A pool whose frames have come to differ in class stands for the class of most of them."""
+    """Return whether `views` are more than half of `all_views`.
+
+    A pool whose frames have come to differ in class stands for the class of most of them.
+    """
     return 2 * views > all_views * (1 + 1e-6)

@@ -18,7 +18,7 @@ _LOCAL_USES = Use.PRIVATE, Use.LOCAL, Use.REST
 
 
 def listed_names(store: DeviceStore) -> dict[str, str]:
-    """For each label, the name that the fleet has for it, unless that name has another sharing.
+    """Return each label's name in the fleet, or the label itself if that name has another sharing.
 
     So the sharing that is listed for a name is that of anything learned under it.
     """
@@ -108,7 +108,10 @@ def _total(by_class: defaultdict[str, Count], keys: Iterable[str]) -> Count:
 
 
 def _needed(store: DeviceStore, key: str, is_open: bool, floor: int) -> int:
-    """Only views in the device's present space can be joined by new ones."""
+    """Return how many more views the class needs before it can be shared.
+
+    Only views in the device's present space can be joined by new ones.
+    """
     least = 1 if is_open or store.identity.helper else floor
     with store.transaction() as db:
         choice = Choice(key, [store.fleet.space or ""], parts.last_id(db), is_open)
@@ -116,7 +119,7 @@ def _needed(store: DeviceStore, key: str, is_open: bool, floor: int) -> int:
 
 
 def _left_out(store: DeviceStore, names: dict[str, str]) -> defaultdict[str, list[LeftOut]]:
-    """What was offered and is not in the device's head, by the key of its name in `names`."""
+    """Return what was offered and is not in the device's head, by its name's key in `names`."""
     with store.transaction() as db:
         rows = verdicts.images_left_out(db)
         if held_back := store.fleet.held_back:

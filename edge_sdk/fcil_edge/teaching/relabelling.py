@@ -36,7 +36,7 @@ def move(store: DeviceStore, some: Sequence[ViewPart], key: str) -> None:
 
 
 def made_private(db: sqlite3.Connection, some: Sequence[ViewPart]) -> list[ViewPart]:
-    """The parts as private ones, for the caller to store.
+    """Return the parts as private ones, for the caller to store.
 
     A frame whose hash was not kept would not be known again, so its view is never shared.
     """
@@ -48,7 +48,10 @@ def made_private(db: sqlite3.Connection, some: Sequence[ViewPart]) -> list[ViewP
 def _move_with_views(
     store: DeviceStore, db: sqlite3.Connection, own: list[ViewPart], key: str
 ) -> dict[int, set[int]]:
-    """For parts of one class. Returns each new scene, with the class's views that it belongs to."""
+    """Move parts of one class, with their views, into the class `key`.
+
+    Returns each new scene, with the class's views that it belongs to.
+    """
     rows = views.numbered(db, {part.view for part in own if part.view})
     ids = {old: new for new, old in enumerate(sorted({row.id for row in rows}), views.next_id(db))}
     scenes: dict[int | None, int] = {}

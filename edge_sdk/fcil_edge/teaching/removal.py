@@ -48,7 +48,10 @@ def _take_from_part(db: sqlite3.Connection, number: int, frame: Frame, kind: Tra
 
 
 def unlearn(store: DeviceStore, named: Named) -> None:
-    """Of an image that has been in a group, only its hash and its place there are kept."""
+    """Unlearn these images.
+
+    Of an image that has been in a group, only its hash and its place there are kept.
+    """
     with store.transaction() as db:
         take_out(store, named)
         for known, _ in named:
@@ -61,7 +64,7 @@ def unlearn(store: DeviceStore, named: Named) -> None:
 
 
 def unlearn_parts(store: DeviceStore, some: Sequence[ViewPart]) -> None:
-    """As `unlearn`, with no images."""
+    """Unlearn whole parts, as `unlearn` does images. None of the images is needed."""
     with store.transaction() as db:
         some = pools.detach(db, some, store.fleet.transform)
         hashes = images.forget(db, some)
@@ -82,7 +85,10 @@ def unlearn_parts(store: DeviceStore, some: Sequence[ViewPart]) -> None:
 
 
 def _withdraw(store: DeviceStore, numbers: Collection[int]) -> None:
-    """Some of each group was unlearned. Of the others it keeps their pools, and nothing finer."""
+    """Withdraw groups of which some frames were unlearned.
+
+    Of their other frames the device keeps the pools, and nothing finer.
+    """
     with store.transaction() as db:
         for number in numbers:
             rest = [part for part in parts.of_group(db, number) if part.pool and part.view]

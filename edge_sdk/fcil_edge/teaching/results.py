@@ -8,7 +8,13 @@ from fcil_proto.errors import ImageError
 
 @dataclass(frozen=True)
 class Doubt:
-    """The image at `index` of a call was given `label`, and the head takes it for `looks_like`."""
+    """An image whose label the head strongly disagrees with.
+
+    Attributes:
+        index: The image's position in the call of `learn`.
+        label: The label that the image was given.
+        looks_like: The class that the head takes the image for.
+    """
 
     index: int
     label: str
@@ -20,11 +26,11 @@ class Learned:
     """What a call of `learn` did.
 
     Attributes:
-        learned: The new images.
-        duplicates: Those that had been learned before.
+        learned: How many images were new.
+        duplicates: How many images had been learned before.
         failed: A message for each image that was not learned.
         similar: How many of `learned` were merged into another's view.
-        doubted: Those of `learned` whose label the head strongly disagrees with.
+        doubted: A `Doubt` for each new image whose label the head strongly disagrees with.
         addition: The number by which the new images can be undone or relabelled, or None if the
             call brought none and named no addition.
     """
@@ -39,16 +45,17 @@ class Learned:
 
 @dataclass(frozen=True)
 class Addition:
-    """What one call of `learn` first brought, or several calls that named it.
+    """The images that one call of `learn` first brought, or several calls that named it.
 
     Attributes:
-        id: Its number, as `Learned.addition` gave it.
+        id: The addition's number, as `Learned.addition` gave it.
         label: The class that most of its images have now.
-        images: How many it has.
+        images: How many images it has.
         time: When it began, in seconds since 1970.
         labels: The classes of all its images, as the app named them.
-        others_withdrawn: Other images that would leave the fleet if it were undone or relabelled.
-        other_views_withdrawn: In a masked fleet, the views of other pieces that would too.
+        others_withdrawn: How many other images would leave the fleet if it were undone or
+            relabelled.
+        other_views_withdrawn: In a masked fleet, how many views of other pieces would leave too.
     """
 
     id: int
@@ -66,8 +73,9 @@ class SharingSet:
 
     Attributes:
         sharing: The class's sharing now.
-        shared: Its images that the fleet has. They stay there until they are unlearned.
-        made_private: Those that had not been shared, and now never are.
+        shared: How many of the class's images the fleet has. They stay there until they are
+            unlearned.
+        made_private: How many of its images had not been shared, and now never are.
     """
 
     sharing: Sharing
@@ -80,9 +88,9 @@ class Calibrated:
     """What a call of `calibrate` found.
 
     Attributes:
-        images: How many it was given.
-        unknown_before: Those that were `unknown` until now.
-        unknown: Those that are with the new limit.
+        images: How many images the call was given.
+        unknown_before: How many of the images were `unknown` until now.
+        unknown: How many of the images are `unknown` with the new limit.
     """
 
     images: int
@@ -95,14 +103,14 @@ class Changed:
     """What a call that relabels or unlearns images did.
 
     Attributes:
-        changed: The images that were relabelled or unlearned.
-        unchanged: Those that had the label already.
-        unknown: Those that were never learned here, or were unlearned before.
-        others_withdrawn: Other images that left the fleet, since they were in one group with a
+        changed: How many images were relabelled or unlearned.
+        unchanged: How many images had the label already.
+        unknown: How many images were never learned here, or were unlearned before.
+        others_withdrawn: How many other images left the fleet, since they were in one group with a
             changed one. This device's own head keeps them.
         failed: A message for each image that could not be changed.
-        other_views_withdrawn: In a masked fleet, the views of other pieces, most of them other
-            devices', that leave since they are in the same batches. It is as of the last sync.
+        other_views_withdrawn: In a masked fleet, how many views of other pieces, most of them other
+            devices', leave since they are in the same batches. The count is as of the last sync.
     """
 
     changed: int = 0
@@ -114,7 +122,10 @@ class Changed:
 
 
 class LearnError(ImageError):
-    """Some images were not learned. All the others were, as `result` tells."""
+    """The error for a call in which some images were not learned.
+
+    All the others were learned, as `result`, a `Learned`, tells.
+    """
 
     def __init__(self, result: Learned) -> None:
         super().__init__(f"{_first_of(result.failed)} The other {result.learned} were learned.")
@@ -122,7 +133,10 @@ class LearnError(ImageError):
 
 
 class ChangeError(ImageError):
-    """Some images were not corrected or unlearned. All the others were, as `result` tells."""
+    """The error for a call in which some images were not corrected or unlearned.
+
+    All the others were changed, as `result`, a `Changed`, tells.
+    """
 
     def __init__(self, result: Changed) -> None:
         super().__init__(f"{_first_of(result.failed)} The other {result.changed} were changed.")
@@ -167,7 +181,10 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Withdrawal:
-    """Images that were taken back from the class `name`, and that the fleet may still have."""
+    """Images that were taken back from the class `name`, and that the fleet may still have.
+
+    `images` is how many there are.
+    """
 
     name: str
     images: int
@@ -178,10 +195,10 @@ class Left:
     """What a call of `leave` did.
 
     Attributes:
-        shared: This device's images that the fleet keeps.
-        withdrawn: Those that were taken back from it, with `withdraw=True`.
-        withdrawing: What had been taken back here, and that the fleet still has, since it could not
-            be reached. It goes if the device returns, or if the operator runs `forget`.
+        shared: How many of this device's images the fleet keeps.
+        withdrawn: How many images were taken back from the fleet, with `withdraw=True`.
+        withdrawing: What had been taken back here, and that the fleet still has, since the fleet
+            could not be reached. It goes if the device returns, or if the operator runs `forget`.
     """
 
     shared: int
@@ -194,13 +211,13 @@ class Synced:
     """Where this device's images are.
 
     Attributes:
-        shared: Images that the fleet has.
-        held: Those that wait for a link, for their class to reach the floor, or for room.
-        classes: The classes of the fleet's head.
-        local: Images that stay here: private ones, repeats of shared views, and withdrawn ones.
-        held_back: Why the head in force is not the newest, or empty: `pin`, `rollback`,
-            `untrained` if no device has trained on the newest images, or `extractor` if this
-            device cannot run the fleet's new one.
+        shared: How many images the fleet has.
+        held: How many images wait for a link, for their class to reach the floor, or for room.
+        classes: How many classes the fleet's head has.
+        local: How many images stay here: private ones, repeats of shared views, and withdrawn ones.
+        held_back: Why the head in force is not the newest, or empty: `pin`, `rollback`, `untrained`
+            if no device has trained on the newest images, or `extractor` if this device cannot run
+            the fleet's new one.
         left_out: What the fleet's head lacks of all that was offered, and why.
         withdrawing: What was taken back here, and waits for a link to leave the fleet.
     """
@@ -219,18 +236,18 @@ class Progress:
     """How far one class has got.
 
     Attributes:
-        views: All its views on this device, shared or not.
-        needed: How many more distinct views it needs before it can be shared. It is 0 if
-            the class is private.
+        views: How many views the class has on this device, shared or not.
+        needed: How many more distinct views it needs before it can be shared. It is 0 if the class
+            is private.
         shared: Whether the fleet has any of it from this device.
-        images: The images in those views.
-        shared_views: The views that the fleet has.
-        held_views: Those that wait to be shared. The rest stay on this device.
-        left_out: As in `Synced`, for this class.
-        sharing: `private`, `blended` or `open`.
-        fleet_name: What the fleet calls it, if that is not the name that it is listed by.
-        learn_again: Its images that the app should learn again, or replace with new ones, since
-            they have no features under the fleet's newest extractor.
+        images: How many images are in those views.
+        shared_views: How many of the views the fleet has.
+        held_views: How many of the views wait to be shared. The rest stay on this device.
+        left_out: What the fleet's head lacks of this class, and why, as in `Synced`.
+        sharing: The class's sharing: `private`, `blended` or `open`.
+        fleet_name: What the fleet calls the class, if that is not the name that it is listed by.
+        learn_again: How many of its images the app should learn again, or replace with new ones,
+            since they have no features under the fleet's newest extractor.
         blocked: Whether the operator keeps the class out. This device then does not predict it
             either, unless its sharing is `private`.
     """

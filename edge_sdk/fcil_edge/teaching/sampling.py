@@ -15,14 +15,20 @@ from fcil_edge.storage.records import Use
 from fcil_learning.predicting.taught import even_share
 
 _SCENES, _SCENES_EACH_FEATURE = 10_000, 32
-"""So many are read in all, or more of long features, whose covariance takes more to measure.
-benchmarks/long_record.py shows what that loses."""
+"""The scenes that are read in all.
+
+More are read of long features, whose covariance takes more to measure. benchmarks/long_record.py
+shows what that loses.
+"""
 _LEAST_SCENES = 256
-"""Of each class. The mean of so many is off by 1/256 of a view's usual squared distance."""
+"""The fewest scenes that a sample leaves to each class.
+
+The mean of so many is off by 1/256 of a view's usual squared distance.
+"""
 
 
 class HashSample(NamedTuple):
-    """One in `stands_for`: those whose number has a hash under `bound`."""
+    """A sample of one in `stands_for`: the items whose number has a hash under `bound`."""
 
     stands_for: float
 
@@ -32,7 +38,10 @@ class HashSample(NamedTuple):
 
 
 class Sampling:
-    """For the record as it is now. The largest classes give up scenes first."""
+    """The choice of samples for the record as it is now.
+
+    The largest classes give up scenes first.
+    """
 
     def __init__(self, db: sqlite3.Connection, space: str) -> None:
         by_class = counts.by_class(db, Counted.VIEWS, 0)
@@ -46,9 +55,15 @@ class Sampling:
         self._most = max(even_share(list(self._scenes.values()), room), _LEAST_SCENES)
 
     def of_groups(self, wanted: str | None) -> HashSample:
-        """Of those that the fleet should have in this class. With None, all that it should not."""
+        """Return a sample of the groups that the fleet should have in the class `wanted`.
+
+        With None, the sample is of all groups that the fleet should not have.
+        """
         return HashSample(max(self._scenes[wanted] / self._most, 1))
 
     def of_parts(self, key: str) -> HashSample:
-        """Of a class's scenes that are in no group, which are often few enough to read whole."""
+        """Return a sample of a class's scenes that are in no group.
+
+        They are often few enough to read whole.
+        """
         return HashSample(max(min(self._scenes[key], self._ungrouped[key]) / self._most, 1))

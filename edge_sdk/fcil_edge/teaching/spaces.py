@@ -27,17 +27,17 @@ from fcil_proto.stored.records import StoredArray
 
 
 def usable(fleet: FleetRecord) -> set[str]:
-    """The spaces that the fleet can use."""
+    """Return the spaces that the fleet can use."""
     return {fleet.space or "", *(fleet.plan.spaces if fleet.plan else ())}
 
 
 def wanted_spaces(fleet: FleetRecord) -> set[str]:
-    """Those in which every image should have features: the device's, and an upgrade's new one."""
+    """Return the spaces in which images need features: the device's, and an upgrade's new one."""
     return set(filter(None, (fleet.space, fleet.plan.new_space if fleet.plan else None)))
 
 
 def of_image(db: sqlite3.Connection, known: KnownImage) -> set[str]:
-    """The spaces in which the record has its features."""
+    """Return the spaces in which the record has an image's features."""
     part = known.part
     if part.pool is None:
         return set(vectors.spaces_of(db, Owner.PART, part.id))
@@ -58,7 +58,7 @@ def pair(store: DeviceStore, named: Sequence[tuple[KnownImage, Frame]]) -> None:
 
 
 def _fill_pool(store: DeviceStore, db: sqlite3.Connection, member: ViewPart) -> list[str]:
-    """Returns the spaces in which the pool has now got a mean."""
+    """Give a pool its mean in each space that all its images have, and return those spaces."""
     weights = {part.id: part.weight for part in parts.of_pool(db, member)}
     own = {image: weights[part] for part, image, _, _ in images.in_parts(db, weights)}
     spaces = [s for s in wanted_spaces(store.fleet) if vectors.all_have(db, Owner.IMAGE, own, s)]
@@ -86,7 +86,7 @@ def _offer_pair(store: DeviceStore, db: sqlite3.Connection, number: int, space: 
 
 
 def space_to_map(store: DeviceStore) -> str | None:
-    """An earlier space that is worth fetching a map for, which is large.
+    """Return an earlier space that is worth fetching a map for, which is large.
 
     It is if it alone has features that are private, or are of a class that the head lacks.
     """
@@ -103,7 +103,7 @@ def space_to_map(store: DeviceStore) -> str | None:
 
 
 def _own_uses(store: DeviceStore, db: sqlite3.Connection) -> dict[str, list[Use]]:
-    """By class, the uses of the images that the fleet's head does not stand for."""
+    """Return, by class, the uses of the images that the fleet's head does not stand for."""
     head = store.usable_head
     in_head = set(map(store.current_key, head.names if head else ()))
     lacking = (key for key in classes.read_all(db) if store.current_key(key) not in in_head)
@@ -112,7 +112,7 @@ def _own_uses(store: DeviceStore, db: sqlite3.Connection) -> dict[str, list[Use]
 
 
 def images_to_learn_again(store: DeviceStore, db: sqlite3.Connection) -> Counter[str]:
-    """By class, those that lack the newest extractor's features, and are worth learning again.
+    """Count by class the images worth learning again, which lack the newest extractor's features.
 
     They are the device's own, which it can only translate; held ones, which no new view can join;
     and during an upgrade its shared ones.
@@ -145,7 +145,7 @@ def _map(db: sqlite3.Connection, source: str, target: str) -> StoredMap | None:
 
 
 class Translator:
-    """Gives transformed features in the device's space, from whichever space has them."""
+    """A source of transformed features in the device's space, from whichever space has them."""
 
     def __init__(self, store: DeviceStore, db: sqlite3.Connection) -> None:
         self._db, self._space = db, store.fleet.space or ""
@@ -155,7 +155,7 @@ class Translator:
         self._maps: dict[str, tuple[Floats, Floats] | None] = {}
 
     def rows(self, found: Sequence[BySpace], *, is_raw: bool) -> tuple[list[int], Floats]:
-        """The places of those that can be had, and their rows."""
+        """Return the places in `found` that can be had in the device's space, and their rows."""
         sources = [self._source(by_space) for by_space in found]
         places: list[int] = []
         rows = []
@@ -180,7 +180,7 @@ class Translator:
         return None
 
     def _arrays(self, source: str, dim: int) -> tuple[Floats, Floats] | None:
-        """None if there is no map, or none that fits."""
+        """Return the matrix and offset of the map from `source`, or None if no map fits."""
         stored = _map(self._db, source, self._space)
         if not stored or (stored.matrix.shape, stored.offset.shape) != (
             (dim, self._dim),

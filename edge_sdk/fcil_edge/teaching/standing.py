@@ -16,7 +16,7 @@ from fcil_proto.names import clean_name, name_key
 
 
 def review(store: DeviceStore, *, is_masked: bool) -> Review:
-    """What to ask the fleet."""
+    """Return the `Review` that asks the fleet about this device's groups."""
     mark = store.fleet.standing_mark
     with store.transaction() as db:
         if is_masked:
@@ -68,7 +68,10 @@ def _apply_verdicts(db: sqlite3.Connection, standing: Standing) -> None:
 
 
 def _gives_way(group: Group, old: FleetVerdict, new: FleetVerdict) -> bool:
-    """Whether a standing can speak for this group. It lists only those that the ledger has."""
+    """Return whether a standing can speak for this group.
+
+    It lists only those that the ledger has.
+    """
     if old.reason == NO_ROOM or (old.reason == REMOVED and group.state == GroupState.UNCONFIRMED):
         return False
     # A withdrawal of a group that never arrived leaves a removed row.
@@ -76,7 +79,9 @@ def _gives_way(group: Group, old: FleetVerdict, new: FleetVerdict) -> bool:
 
 
 def _seal_under_new_names(store: DeviceStore, db: sqlite3.Connection, new: dict[str, str]) -> None:
-    """The helper sums only pieces that were sealed with one name, so pieces have the fleet's.
+    """Have pieces sealed again under the fleet's new names for their classes.
+
+    The helper sums only pieces that were sealed with one name, so pieces have the fleet's.
 
     One that is in a batch needs a new seal only if its name is no longer that of its class.
     """

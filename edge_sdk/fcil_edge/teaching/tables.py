@@ -16,7 +16,10 @@ _SHOWN_NAMES = 5
 
 
 class Table(NamedTuple):
-    """`values` has at least two dimensions. `columns` is None if they have no names."""
+    """A table of values.
+
+    `values` has at least two dimensions. `columns` is None if they have no names.
+    """
 
     values: NDArray[Any]
     columns: Columns | None

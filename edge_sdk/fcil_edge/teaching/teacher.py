@@ -19,11 +19,14 @@ from fcil_proto.errors import InputError
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 NO_LABEL = "no label"
-"""Stands in for the labels of images that are to be unlearned."""
+"""A stand-in for the labels of images that are to be unlearned."""
 
 
 class Teacher:
-    """Any thread may call it. `on_taught` is called whenever there may be something to send."""
+    """The maker of changes to what a device was taught, which any thread may call.
+
+    `on_taught` is called whenever there may be something to send.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,10 @@ class Teacher:
             self._released = parts.last_id(db)
 
     def released(self) -> int:
-        """The last part that may be shared unasked. Later ones wait, so that groups are full."""
+        """Return the last part that may be shared unasked.
+
+        Later ones wait, so that groups are full.
+        """
         return self._released
 
     def _release(self) -> None:
@@ -87,7 +93,7 @@ class Teacher:
             self._extractors.note_scale(extractor)
 
     def _other_extractor(self, current: Extractor) -> Extractor | None:
-        """During an upgrade, the one that is not in use, if the device has it."""
+        """Return an upgrade's extractor that is not in use, if the device has it."""
         plan = self._store.fleet.plan
         space = plan.upgrade.space if plan and plan.upgrade else None
         return None if space == current.info.space else self._extractors.find(space)

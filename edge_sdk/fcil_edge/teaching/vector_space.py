@@ -17,7 +17,7 @@ from fcil_proto.vectors import vector_name
 
 
 def use_space(store: DeviceStore, space: str) -> None:
-    """Raises InputError if the folder holds features of another."""
+    """Make the folder one for `space`. Raises InputError if it holds features of another."""
     if space == store.fleet.space:
         return
     with store.changing_predictions():

@@ -16,7 +16,10 @@ from fcil_learning.views.assignment import ClassViews, View, repeats, signatures
 from fcil_proto.vectors import vector_name
 
 SCENE_VIEWS = 256
-"""Past this many, a subject's frames join its last view, so that it holds a bounded amount."""
+"""The most views of a subject.
+
+Later frames join its last view, so that it holds a bounded amount.
+"""
 
 
 @dataclass(slots=True)
@@ -30,27 +33,33 @@ class NewFrame:
     addition: int
     known: KnownImage | None = None
     was_spent: bool = False
-    """Whether it, or a frame of its earlier scene, has been in a group."""
+    """Whether the frame, or a frame of its earlier scene, has been in a group."""
     guess: str | None = None
-    """What the fleet's head took it for."""
+    """What the fleet's head took the frame for."""
     # Placing it sets the rest.
     view: int = 0
     scene: int = 0
     begins_view: bool = False
     begins_subject: bool = False
     is_counted: bool = False
-    """Whether its class has one more view for it. Only in an open class does a subject get more."""
+    """Whether the frame's class has one more view for it.
+
+    Only in an open class does a subject get more.
+    """
 
 
 def candidates(db: sqlite3.Connection, key: str, space: str, signatures: list[bytes]) -> list[View]:
-    """The class's views that frames are compared with. Plain vectors need their `signatures`."""
+    """Return the class's views that frames are compared with.
+
+    Plain vectors need their `signatures`.
+    """
     return (
         views.equal_to(db, key, signatures) if vector_name(space) else views.latest(db, key, space)
     )
 
 
 class ViewFinder:
-    """For frames that have the same spaces, in the caller's transaction."""
+    """A finder of views for frames that have the same spaces, in the caller's transaction."""
 
     def __init__(self, store: DeviceStore, db: sqlite3.Connection) -> None:
         self._store, self._db = store, db
@@ -62,7 +71,10 @@ class ViewFinder:
         """Pairs of views whose scenes are one, though only a second extractor shows it."""
 
     def assign(self, key: str, frames: Sequence[NewFrame], *, is_open: bool) -> None:
-        """For frames of one class. A new subject joins a view that its first frame looks like."""
+        """Give frames of one class their views and scenes.
+
+        A new subject joins a view that its first frame looks like.
+        """
         by_subject: defaultdict[str | None, list[NewFrame]] = defaultdict(list)
         for new in frames:
             by_subject[new.subject].append(new)
@@ -88,7 +100,10 @@ class ViewFinder:
         self._unsaved = []
 
     def _match(self, frames: Sequence[NewFrame], scene: int | None, is_open: bool) -> None:
-        """With `scene`, the frames are of its subject, and are compared only with its views."""
+        """Match frames to views, or begin new ones.
+
+        With `scene`, the frames are of its subject, and are compared only with its views.
+        """
         db, key, space = self._db, frames[0].key, frames[0].frame.space
         signatures, radius = _signatures(frames, space), self._store.view_radius(space)
         if scene is None or vector_name(space):
@@ -133,7 +148,10 @@ class ViewFinder:
         self._signed.add((new.view, space))
 
     def _sign_in(self, space: str, frames: Sequence[NewFrame]) -> None:
-        """A group may be made in either space of an upgrade, so its scenes must differ in both."""
+        """Give the frames' views a signature in a second space.
+
+        A group may be made in either space of an upgrade, so its scenes must differ in both.
+        """
         firsts = {
             new.view: new for new in reversed(frames) if (new.view, space) not in self._signed
         }

@@ -22,7 +22,10 @@ _SHAREABLE = Use.GROUPED, Use.LOCAL
 
 
 def refresh(store: DeviceStore, numbers: Iterable[int]) -> None:
-    """Call this for every group whose parts, state or class's sharing have changed."""
+    """Work out again what these groups should be in the fleet.
+
+    Call this for every group whose parts, state or class's sharing have changed.
+    """
     with store.transaction() as db:
         for page in pages(numbers):
             groups.update(db, [_refreshed(store, db, item) for item in groups.numbered(db, page)])
@@ -53,7 +56,7 @@ def _refreshed(store: DeviceStore, db: sqlite3.Connection, group: Group) -> Grou
 
 
 def _one_class(members: Sequence[ViewPart]) -> str | None:
-    """The class of all of a group's images, if they have one, and none must stay on the device."""
+    """Return the one class of all of a group's images, if none must stay on the device."""
     # An image that could not be taken out of its pool has left a part with no image there.
     own = [part for part in members if part.use != Use.GONE or part.traced]
     keys = {part.key if part.use in _SHAREABLE else None for part in own}
@@ -61,7 +64,10 @@ def _one_class(members: Sequence[ViewPart]) -> str | None:
 
 
 def _may_be_in_fleet(store: DeviceStore, db: sqlite3.Connection, group: Group, key: str) -> bool:
-    """A stricter sharing leaves in the fleet what is there, but a private name is never sent."""
+    """Return whether a group may be in the fleet under the class `key`.
+
+    A stricter sharing leaves in the fleet what is there, but a private name is never sent.
+    """
     if group.state == GroupState.ABANDONED or group.is_away:
         return False
     if outgoing.may_send(store, group, key):

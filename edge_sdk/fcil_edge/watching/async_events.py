@@ -10,7 +10,7 @@ from fcil_edge.sync.threads import in_thread
 from fcil_edge.watching.steady import WatchEvent
 
 Watch = Callable[[object, Callable[[], bool]], Generator[WatchEvent, None, None]]
-"""Starts a watch of a source, which ends once the function returns true."""
+"""A function that starts a watch of a source, which ends once its callback returns true."""
 _END = object()
 
 

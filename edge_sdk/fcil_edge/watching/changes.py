@@ -9,7 +9,10 @@ _CELLS = 16
 _SAMPLES = 4
 """Each cell is the mean of this many pixels squared, which quarters a sensor's noise."""
 _CHANGE_LEVELS = 16
-"""Of 255, in any colour of any cell. Set by benchmarks/watching.py."""
+"""The difference that counts as a change: levels of 255, in any colour of any cell.
+
+Set by benchmarks/watching.py.
+"""
 
 Thumbnail = NDArray[np.float32]
 

@@ -22,7 +22,10 @@ WatchSource: TypeAlias = Iterable[ImageSource | TimedFrame] | str | os.PathLike[
 def looks_at(
     source: object, fps: object, bgr: object, interval: float, is_stopped: Callable[[], bool]
 ) -> Looks:
-    """Check the arguments now. Nothing is opened or read before the first frame is asked for."""
+    """Return the frames of `source` to look at, having checked the arguments now.
+
+    Nothing is opened or read before the first frame is asked for.
+    """
     rate, is_bgr = arguments.frame_rate(fps), arguments.flag("bgr", bgr)
     if isinstance(source, numbers.Integral) and not isinstance(source, bool):
         return _decoded(arguments.whole_number("A camera", source, 0, 999), interval, is_stopped)

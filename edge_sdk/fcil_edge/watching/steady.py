@@ -11,7 +11,7 @@ from fcil_learning.predicting.unknown import UNKNOWN_ABOVE
 STEADY_SECONDS = 0.8
 """By default, an answer counts once it has lasted this long. Set by benchmarks/watching.py."""
 _LOOKS = 4
-"""So many more looks confirm an answer. Twice as many cost more, and gave no better events."""
+"""The further looks that confirm an answer. Twice as many cost more, and gave no better events."""
 _NOVELTY_MARGIN = 0.5
 """To end the answer in force, novelty must cross its limit by this many standard deviations.
 Otherwise a thing that is near the limit gives an event each time it stirs. Set likewise."""
@@ -37,16 +37,16 @@ class _Look(NamedTuple):
     time: float
     prediction: Prediction
     answer: str | None
-    """None for all that is unknown, whichever class is nearest."""
+    """The label, or None for all that is unknown, whichever class is nearest."""
 
 
 class SteadyAnswer:
-    """Turns a prediction for each look into an event for each change."""
+    """A filter that turns a prediction for each look into an event for each change."""
 
     def __init__(self, seconds: float = STEADY_SECONDS) -> None:
         self._seconds = seconds
         self.interval = seconds / _LOOKS
-        """The seconds that it wants between looks."""
+        """The seconds that are wanted between looks."""
         self._run: deque[_Look] = deque()
         """The latest looks that gave one answer, back to the last that is old enough."""
         self._announced: _Look | None = None

@@ -1,4 +1,4 @@
-"""From a stream's frames to its events, with as few runs of the extractor as will do."""
+"""Turning a stream's frames into events, with as few runs of the extractor as will do."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -29,7 +29,10 @@ class _Extracted(NamedTuple):
 
 
 class Watcher:
-    """`own_head` gives the space and the head in force, and raises NoClassesError without one."""
+    """The watcher of one stream.
+
+    `own_head` gives the space and the head in force, and raises NoClassesError without one.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,10 @@ class Watcher:
     def events(
         self, looks: Looks, steady: SteadyAnswer, is_stopped: Callable[[], bool]
     ) -> Generator[WatchEvent, None, None]:
-        """Frames pass unnamed while no class is known, which is an error only if all of them do."""
+        """Yield an event for each new steady answer.
+
+        Frames pass unnamed while no class is known, which is an error only if all of them do.
+        """
         no_classes = None
         with closing(looks):
             for time, image in looks:
@@ -82,7 +88,10 @@ class Watcher:
 
 
 def _seen_part(pixels: Pixels, region: Region | None, preprocessing: Preprocessing) -> Pixels:
-    """Movement that the extractor would not see is no reason to run it."""
+    """Return the part of a frame that the extractor sees.
+
+    Movement that the extractor would not see is no reason to run it.
+    """
     if region is None and preprocessing.fit == "crop":
         height, width = pixels.shape[:2]
         across, down = max(1 - height / width, 0) / 2, max(1 - width / height, 0) / 2

@@ -1,4 +1,4 @@
-"""From PyAV's packets to upright RGB pixels, alike for files and for live streams."""
+"""Turning PyAV's packets into upright RGB pixels, alike for files and for live streams."""
 
 import av
 import numpy as np
@@ -24,14 +24,14 @@ def video_stream(container: InputContainer) -> av.VideoStream:
 
 
 class Converter:
-    """Turns one stream's frames into what a player would show."""
+    """A converter of one stream's frames into what a player would show."""
 
     def __init__(self, stream: av.VideoStream) -> None:
         self._pixel_shape = float(stream.sample_aspect_ratio or 1)
         self._reformatter = VideoReformatter()
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
-        """Return [height, width, 3], upright and with square pixels."""
+        """Return a frame's RGB pixels [height, width, 3], upright and with square pixels."""
         width = round(frame.width * self._pixel_shape)
         check_area(width, frame.height)
         rgb = self._reformatter.reformat(frame, width, frame.height, "rgb24", threads=1)

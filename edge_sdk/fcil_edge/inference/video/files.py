@@ -25,13 +25,16 @@ _OPTIONS = DECODER_OPTIONS | {
     "protocol_whitelist": "none",
 }
 _ROUNDING_SECONDS = 0.002
-"""Matroska keeps times in milliseconds."""
+"""The allowance for rounded times, since Matroska keeps them in milliseconds."""
 _MOST_REPEATS = 8
-"""A frame that a file shows for long is given only so many times, which bounds the work."""
+"""The most times that a frame is given if a file shows it for long, which bounds the work."""
 
 
 class VideoFile:
-    """A path, or a file's content. Any failure is an ImageError that names the file."""
+    """A video file, given as a path, or a file's content.
+
+    Any failure is an ImageError that names the file.
+    """
 
     def __init__(self, source: ImageSource) -> None:
         self._source = source

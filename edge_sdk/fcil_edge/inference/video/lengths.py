@@ -1,4 +1,7 @@
-"""Whether a video file is shorter than its own structure says. FFmpeg takes a cut for the end."""
+"""Telling whether a video file is shorter than its own structure says.
+
+FFmpeg takes a cut for the end.
+"""
 
 import io
 import struct
@@ -13,7 +16,11 @@ _MOST_BOXES = 10**6
 
 
 def is_cut_short(file: SeekableFile) -> bool:
-    """It is false for a format that does not say how long it is. The file is left at its start."""
+    """Return whether a video file is shorter than its own structure says.
+
+    The answer is False for a format that does not say how long it is. The file is left at its
+    start.
+    """
     size = file.seek(0, io.SEEK_END)
     try:
         start = _read(file, 0, _EDGE_BYTES)
@@ -45,7 +52,10 @@ def _segment_end(start: bytes) -> int:
 
 
 def _has_cut_box(file: SeekableFile, size: int) -> bool:
-    """Of MP4 and QuickTime. Some cameras append data that is no box, so only known kinds count."""
+    """Return whether an MP4 or QuickTime file ends inside a box.
+
+    Some cameras append data that is no box, so only known kinds count.
+    """
     place = 0
     for _ in range(_MOST_BOXES):
         length, kind, long_length = struct.unpack(">I4sQ", _read(file, place, 16).ljust(16, b"\0"))

@@ -26,12 +26,15 @@ log = logging.getLogger(__name__)
 
 _OPENING_SECONDS = 10.0
 _SILENCE_SECONDS = 5.0
-"""A stream that sends nothing for this long has been cut. RTSP waits twice."""
+"""The silence after which a stream counts as cut. RTSP waits twice."""
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 _CLOSING_SECONDS = 1.0
 """How long to wait for the thread to let go of a camera. It ends by itself if that is too short."""
 _MOST_WAITING_BYTES = 32 * 2**20
-"""Some streams have no key frames. Their packets are dropped once so many wait."""
+"""The bytes of waiting packets past which they are dropped.
+
+Some streams have no key frames. Their packets are dropped once so many wait.
+"""
 _NETWORK_OPTIONS = {
     "protocol_whitelist": "rtsp,rtsps,rtp,http,https,tls,tcp",
     "format_whitelist": "rtsp,mpjpeg,mpegts",  # Those that are live, and are no playlists.
@@ -43,7 +46,7 @@ _NETWORK_OPTIONS = {
 
 
 class _Decoder:
-    """One connection's. It outlives the container, which another thread closes."""
+    """The decoder of one connection. It outlives the container, which another thread closes."""
 
     def __init__(self, stream: av.VideoStream) -> None:
         given = stream.codec_context
@@ -76,7 +79,10 @@ class _Waiting(NamedTuple):
 
 
 class LiveStream:
-    """Iterate over `frames` once. `is_stopped` is asked a few times a second, on two threads."""
+    """A camera or a network stream.
+
+    Iterate over `frames` once. `is_stopped` is asked a few times a second, on two threads.
+    """
 
     def __init__(self, source: Address | Camera, is_stopped: Callable[[], bool]) -> None:
         self._source, self._is_stopped = source, is_stopped
@@ -137,7 +143,10 @@ class LiveStream:
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     def _receive_until_cut(self) -> str:
-        """Return the reason. PyAV's errors and FFmpeg's log hold the password, and stay here."""
+        """Receive packets until the stream is cut, and return the reason.
+
+        PyAV's errors and FFmpeg's log hold the password, and stay here.
+        """
         try:
             with av.logging.Capture() as ffmpeg_log, _open(self._source) as container:
                 stream = video_stream(container)

@@ -19,7 +19,10 @@ _SIGNATURE = re.compile(
 """How MP4, QuickTime, Matroska, WebM and AVI files start. HEIC and AVIF have other brands."""
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _HOST = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?)(?:[/?][^@]*)?", re.I)
-"""It does not match if a password with an unescaped `/`, `?`, `#` or `@` could pass for a host."""
+"""A pattern for an address's host and port.
+
+It does not match if a password with an unescaped `/`, `?`, `#` or `@` could pass for a host.
+"""
 _STREAM_SCHEMES = "rtsp", "rtsps", "http", "https"
 
 
@@ -72,7 +75,7 @@ def _address(scheme: str, rest: str) -> Address:
 
 
 def is_video(source: ImageSource) -> bool:
-    """Whether what was given among images is a video file: a path by its name, or else by bytes."""
+    """Return whether `source` is a video file: a path by its name, or else by its bytes."""
     if isinstance(source, str | os.PathLike):
         return os.path.splitext(os.fsdecode(source))[1].lower() in SUFFIXES
     return bool(_SIGNATURE.match(file_content(source) or b""))
