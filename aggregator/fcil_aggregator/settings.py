@@ -31,9 +31,15 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     """
 
     listen: str = "127.0.0.1:8765"
-    """Where it listens. `0.0.0.0:8765` lets other machines in, and `[::]` takes IPv6 and IPv4."""
+    """Where the aggregator listens.
+
+    `0.0.0.0:8765` lets other machines in, and `[::]` takes IPv6 and IPv4.
+    """
     address: str | None = None
-    """Where devices reach it, if that differs. Join codes carry this address."""
+    """Where devices reach the aggregator, if that differs from `listen`.
+
+    Join codes carry this address.
+    """
     monitor: str = "127.0.0.1:0"
     """Where `/healthz`, `/metrics` and the status page are. A free port is kept across restarts."""
     extractor: str | None = None
@@ -46,8 +52,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     """A PostgreSQL URL. With none, the state is in SQLite, in the state folder."""
 
     tls: bool = True
-    """False is for a reverse proxy on this machine. It needs a loopback `listen`, and the
-    proxy's `wss://` URL as `address`."""
+    """Whether to use TLS.
+
+    False is for a reverse proxy on this machine. It needs a loopback `listen`, and the proxy's
+    `wss://` URL as `address`.
+    """
     tls_cert: str | None = None
     """Your own certificate, in place of a generated one. It is read again when its files change,
     and the last good pair stays until another loads."""
@@ -134,7 +143,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
         return None if self.max_age is None else seconds_of(self.max_age)
 
     def options(self) -> Options:
-        """Those that bear on learning."""
+        """Return the settings that bear on learning."""
         return Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
 
 
@@ -173,7 +182,7 @@ def _hint(key: str) -> str:
 
 
 def read_values(file: Path) -> dict[str, Any]:
-    """The checked content of a TOML file. Its paths are relative to the file."""
+    """Return the checked content of a TOML file. Its paths are relative to the file."""
     try:
         values = tomllib.loads(file.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -16,7 +16,7 @@ _REST_FACTOR = 4
 
 
 class BackgroundTasks:
-    """A failure is logged."""
+    """A set of background tasks, whose failures are logged."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

@@ -25,14 +25,17 @@ _HELPER_PROBLEMS: dict[str, str] = {
 
 
 class Remedy(msgspec.Struct):
-    """`command` is quoted for a POSIX shell."""
+    """Something that the operator can do about a problem. `command` is quoted for a POSIX shell."""
 
     when: str
     command: str
 
 
 class Problem(msgspec.Struct):
-    """In `parts`, every second item is a user's own text: a name, or a device's message."""
+    """Something that is wrong with a fleet.
+
+    In `parts`, every second item is a user's own text: a name, or a device's message.
+    """
 
     parts: list[str]
     remedies: list[Remedy]
@@ -47,12 +50,15 @@ class Advice:
         self.state = str(state)
 
     def command(self, *words: str, names: tuple[str, ...] = ()) -> str:
-        """`names` are positional, so one that begins with a dash needs `--` before it."""
+        """Return an `aggregator` command line for this fleet.
+
+        `names` are positional, so one that begins with a dash needs `--` before it.
+        """
         guard = ["--"] if any(name.startswith("-") for name in names) else []
         return shlex.join(["aggregator", *words, "--state", self.state, *guard, *names])
 
     def problems(self, status: FleetStatus) -> list[Problem]:
-        """The most pressing first."""
+        """Return the fleet's problems, the most pressing first."""
         merged = {(item.class_name, item.into) for item in status.suggested_merges}
         return [
             *self._with_the_head(status),
@@ -95,7 +101,10 @@ class Advice:
             yield Problem(["No head has the last tasks: their rounds need a device online."], [])
 
     def _fall(self, first: int, last: int, *, dropped: list[Portion]) -> Iterator[Problem]:
-        """It is no problem once the operator has dropped something of those tasks."""
+        """Yield the problem of a fall in accuracy.
+
+        It is no problem once the operator has dropped something of those tasks.
+        """
         if any(first <= item.last_task <= last for item in dropped):
             return
         cause = f"task {last}" if first == last else f"one of tasks {first} to {last}"
@@ -191,7 +200,7 @@ class Advice:
         )
 
     def next_steps(self, status: FleetStatus) -> list[Remedy]:
-        """For a fleet that knows no class yet."""
+        """Return the operator's next steps, for a fleet that knows no class yet."""
         if status.classes or status.blocked:
             return []
         teaching = "fcil-edge learn FOLDER --state DEVICE_DIR --join CODE"
@@ -209,7 +218,7 @@ class Advice:
 
 
 def _some_of(names: Iterable[str]) -> list[str]:
-    """The first few distinct names as one part of a problem, and then the end of the sentence."""
+    """Return the first few distinct names as one part of a problem, and then the sentence's end."""
     distinct = list(dict.fromkeys(names))
     more = len(distinct) - _MOST_SUSPECTS
     return [", ".join(distinct[:_MOST_SUSPECTS]), f" and {more:,} more." if more > 0 else "."]

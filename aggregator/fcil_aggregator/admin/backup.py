@@ -90,7 +90,7 @@ def _reading(backup: Path) -> Iterator[sa.Connection]:
 
 @contextlib.contextmanager
 def _scratch_file(file: Path) -> Iterator[Path]:
-    """The place for a SQLite file, which is empty before the block and after it."""
+    """Yield the place for a SQLite file, which is empty before the block and after it."""
 
     def clear() -> None:
         for suffix in "", "-wal", "-shm", "-journal":

@@ -18,7 +18,7 @@ _pieces, _ledger = schema.pieces.c, schema.ledger.c
 
 
 class PieceSelection:
-    """The pieces that match. A batch may be given in place of a device."""
+    """The pieces that match a command's criteria. A batch may be given in place of a device."""
 
     def __init__(self, db: sa.Connection, wanted: Criteria) -> None:
         device, class_name, task, before_task, set_aside = wanted
@@ -87,7 +87,7 @@ class PieceSelection:
 
 
 def dropped(db: sa.Connection) -> list[Portion]:
-    """What the operator has dropped, by the device that taught it."""
+    """Return what the operator has dropped, by the device that taught it."""
     states = _pieces.state.in_([*WAITING, PieceState.WITHDRAWN, PieceState.FULL])
     chosen = pieces.matching(db, states, _pieces.dropped, _pieces.name.is_not(None))
     found = _groups_of(db, chosen)
@@ -100,7 +100,10 @@ def _portions(
     of_batches: dict[bytes, LedgerGroup],
     changing: dict[bytes, LedgerGroup],
 ) -> list[Portion]:
-    """The other views of each batch that is `changing` are counted with its first piece."""
+    """Return the chosen pieces as portions, by device and class.
+
+    The other views of each batch that is `changing` are counted with its first piece.
+    """
     others = _other_views(chosen, changing)
     names = access.device_names(db, {piece.device for piece in chosen})
     grouped: defaultdict[tuple[str, str | None], list[PieceRow]] = defaultdict(list)
@@ -133,7 +136,10 @@ def _reason(piece: PieceRow, of_batches: dict[bytes, LedgerGroup]) -> str:
 
 
 def _of_class(db: sa.Connection, name: str) -> sa.ColumnElement[bool]:
-    """Under any of its names. A class whose pieces all wait is not in the registry yet."""
+    """Return a condition for the pieces of a class, under any of its names.
+
+    A class whose pieces all wait is not in the registry yet.
+    """
     for known in classes.look_up(db, [name]).values():
         names = schema.class_names.c
         keys = sa.select(names.key).where(names.class_id == known.class_id)
@@ -150,7 +156,7 @@ def _groups_of(db: sa.Connection, some: Iterable[PieceRow]) -> dict[bytes, Ledge
 
 
 def _other_views(chosen: Iterable[PieceRow], found: dict[bytes, LedgerGroup]) -> dict[bytes, int]:
-    """By batch: the views that are in none of the chosen pieces."""
+    """Count, by batch, the views that are in none of the chosen pieces."""
     others = {name: group.views for name, group in found.items()}
     for piece in chosen:
         if piece.batch in others:
@@ -159,7 +165,7 @@ def _other_views(chosen: Iterable[PieceRow], found: dict[bytes, LedgerGroup]) ->
 
 
 def cost_of_forgetting(db: sa.Connection, devices: list[str]) -> tuple[int, int]:
-    """The images in these devices' pieces, and the other views that heads would lose with them."""
+    """Count these devices' images in pieces, and the other views that heads would lose too."""
     theirs = pieces.matching(db, _pieces.device.in_(devices), _pieces.state != PieceState.REMOVED)
     counted = {name: group for name, group in _groups_of(db, theirs).items() if group.counts}
     images = sum(piece.images for piece in theirs if piece.name)
@@ -167,7 +173,7 @@ def cost_of_forgetting(db: sa.Connection, devices: list[str]) -> tuple[int, int]
 
 
 def forget_devices(db: sa.Connection, devices: list[str]) -> None:
-    """Delete their pieces, and every batch with one."""
+    """Delete these devices' pieces, and every batch with one."""
     is_theirs = _pieces.device.in_(devices)
     theirs = pieces.matching(db, is_theirs)
     db.execute(sa.delete(schema.pieces).where(is_theirs))
@@ -175,7 +181,10 @@ def forget_devices(db: sa.Connection, devices: list[str]) -> None:
 
 
 def remove_class(db: sa.Connection, name: str) -> None:
-    """A batch with a piece of the class goes too, even if it is withdrawn and so in no class."""
+    """Remove a class and its pieces.
+
+    A batch with a piece of the class goes too, even if it is withdrawn and so in no class.
+    """
     of_class = _of_class(db, name)
     removed = pieces.matching(db, of_class)
     db.execute(
@@ -198,6 +207,9 @@ def _delete_batches(db: sa.Connection, gone: list[PieceRow]) -> None:
 
 
 def follow_split(db: sa.Connection, keys: list[str]) -> None:
-    """A batch that has pieces of both classes is in neither."""
+    """Have the batches with pieces of these names follow a split.
+
+    A batch that has pieces of both classes is in neither.
+    """
     query = sa.select(_pieces.batch).where(_pieces.key.in_(keys), _pieces.state.in_(IN_LEDGER))
     batches.follow_pieces(db, set(db.scalars(query)))

@@ -68,7 +68,10 @@ def create_or_check(
 
 
 def _check_vectors(db: sa.Connection, settings: Settings, *, is_new: bool) -> None:
-    """A new fleet becomes one of plain vectors. Any other must be one already."""
+    """Make a new fleet one of plain vectors, and check that any other is one already.
+
+    Any other must be one already.
+    """
     if settings.extractor:
         raise InputError("Give --extractor for images, or --features and --space for vectors.")
     if is_new:

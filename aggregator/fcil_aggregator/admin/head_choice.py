@@ -9,7 +9,7 @@ from fcil_proto.errors import InputError
 
 
 def find(kept: list[HeadRow], version: int | None, what: str = "head") -> HeadRow:
-    """With no version, the first."""
+    """Return the kept head of this version or, with no version, the first."""
     for head in kept:
         if version in (None, head.version):
             return head
@@ -40,7 +40,7 @@ def pin(db: sa.Connection, version: int | None, now: float) -> int:
 
 
 def unpin(db: sa.Connection, now: float) -> bool:
-    """False if no head was pinned."""
+    """Release the pinned head. Return False if no head was pinned."""
     row = fleet.read(db)
     if row.is_pinned:
         held_back = HeldBack.UNTRAINED if row.learned < row.decided else HeldBack.NO

@@ -25,9 +25,12 @@ from fcil_proto.files import write_atomically
 from fcil_proto.messages import TrainNetwork
 
 _LAST_STEP = "aggregator/step/"
-"""With an array's name after it: how the last round changed that array, in a checkpoint."""
+"""The prefix of a checkpoint's arrays that hold how the last round changed each array."""
 _STATISTICS = (".running_mean", ".running_var")
-"""Batch norm measures these, so they get no momentum, which could make a variance negative."""
+"""The endings of arrays that batch norm measures.
+
+They get no momentum, which could make a variance negative.
+"""
 
 
 def train_network(
@@ -82,7 +85,10 @@ def _server_momentum(recipe: dict[str, str], start: Path) -> float:
 def _with_momentum(
     before: dict[str, Array], mean: dict[str, Array], last_steps: dict[str, Array], momentum: float
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """FedAvgM (Hsu et al., 2019): the mean plus a share of the last step, and this round's step."""
+    """Return the mean plus a share of the last step, and this round's step.
+
+    This is FedAvgM (Hsu et al., 2019).
+    """
     after, steps = dict(mean), {}
     for name in mean:
         if not name.endswith(_STATISTICS):

@@ -38,16 +38,18 @@ class Forgotten(NamedTuple):
     is_whole: bool
     ended_a_pin: bool
     other_views: int = 0
-    """In a masked fleet: other devices' views that were in its batches."""
+    """In a masked fleet, other devices' views that were in the forgotten device's batches."""
     images: int = 0
-    """Those that the fleet had from the device and its clones."""
+    """The images that the fleet had from the device and its clones."""
 
     def __bool__(self) -> bool:
         return self.is_whole
 
 
 class Operator:
-    """Methods raise InputError for a name that matches nothing, and StateError if the store fails.
+    """The operator's commands on a fleet, as methods.
+
+    Methods raise InputError for a name that matches nothing, and StateError if the store fails.
 
     A device is given by its name, or by the start of its id.
     """
@@ -63,7 +65,7 @@ class Operator:
     def invite(
         self, address: str | None = None, lifetime: float = 86400, uses: int | None = None
     ) -> str:
-        """A join code that lasts `lifetime` seconds."""
+        """Return a join code that lasts `lifetime` seconds."""
         with self.database.write() as db:
             reports = cluster.reports(db, None)
             if not reports:
@@ -77,7 +79,10 @@ class Operator:
         return JoinCode(url, secret, report.authority, report.hostname, *terms).text()
 
     def page(self, lifetime: float = 86400) -> str:
-        """A link to the status page. Raises StateError if no aggregator is there to answer it."""
+        """Return a link to the status page.
+
+        Raises StateError if no aggregator is there to answer it.
+        """
         with self.database.write() as db:
             reports = cluster.reports(db, time.time())
             if not reports:
@@ -93,7 +98,7 @@ class Operator:
             return count
 
     def revoke(self, device: str) -> list[str]:
-        """Returns its id and those of its clones."""
+        """Revoke a device and its clones, and return their ids."""
         with self.database.write() as db:
             members = access.revoke(db, access.find_device(db, device))
             _log(db, "revoke", device, members[0])
@@ -241,7 +246,7 @@ class Operator:
             return task
 
     def close_task(self) -> int | None:
-        """The task that was closed, or None if it had no data and was only let go."""
+        """Close the open task and return it, or None if it had no data and was only let go."""
         with self.database.write() as db:
             task = fleet.read(db).task
             _log(db, "task close", f"task {task}")
@@ -266,14 +271,17 @@ class Operator:
             return version
 
     def unpin(self) -> bool:
-        """False if no head was pinned."""
+        """Release the pinned head. Return False if no head was pinned."""
         with self.database.write() as db:
             if was_pinned := head_choice.unpin(db, time.time()):
                 _log(db, "unpin", "")
             return was_pinned
 
     def upgrade(self, extractor: Path, *, refine: bool = True) -> bool:
-        """True if the fleet is on the new extractor already; False if it will calibrate first."""
+        """Begin an upgrade to the file `extractor`.
+
+        Return True if the fleet is on it already, and False if the fleet will calibrate first.
+        """
         with self.database.write() as db:
             has_moved = moving.begin(db, extractor.read_bytes(), refine=refine)
             _log(db, "upgrade", f"to {extractor.name}")
@@ -286,7 +294,9 @@ class Operator:
             return outcome
 
     def await_head(self, timeout: float, check: Callable[[], None] = lambda: None) -> bool:
-        """Wait until every closed task and edit has been dealt with. False if nobody is serving.
+        """Wait until every closed task and edit has been dealt with.
+
+        Return False if nobody is serving.
 
         `check` is called meanwhile, and may raise.
         """

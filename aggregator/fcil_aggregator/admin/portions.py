@@ -18,7 +18,10 @@ class Portion(msgspec.Struct):
     class_name: str = msgspec.field(name="class")
     looks_like: str | None
     reason: str
-    """`disputed`, `harmful`, `dropped`, `expired` or `blocked`; or `kept` if heads read it."""
+    """Why the portion is left out of heads, or `kept` if heads read it.
+
+    The reasons are `disputed`, `harmful`, `dropped`, `expired` and `blocked`.
+    """
     images: int
     views: int
     first_task: int
@@ -30,7 +33,10 @@ class Portion(msgspec.Struct):
 def portions(
     db: sa.Connection, *conditions: sa.ColumnElement[bool], by_device: bool = True
 ) -> list[Portion]:
-    """The largest first. Each state is counted apart, but for those that are set aside."""
+    """Return the matching groups as portions, the largest first.
+
+    Each state is counted apart, but for those that are set aside.
+    """
     owner = [ledger.c.device] if by_device else []
     query = sa.select(
         ledger.c.device if by_device else sa.literal("").label("device"),
@@ -59,7 +65,10 @@ def left_out(db: sa.Connection, *states: LedgerState, by_device: bool = True) ->
 
 
 def unpaired(db: sa.Connection, space: str) -> list[Portion]:
-    """The kept groups that have no mean in `space`. A masked fleet's batches have no one device."""
+    """Return the kept groups that have no mean in `space`.
+
+    A masked fleet's batches have no one device.
+    """
     has_mean = sa.exists().where(means.c.seq == ledger.c.seq, means.c.space == space)
     in_need = ledger.c.class_id.in_(sums.classes_outside(db, space))
     conditions = in_need, ledger.c.state == LedgerState.KEPT, ~has_mean
@@ -82,7 +91,10 @@ class Criteria(NamedTuple):
 
 
 class GroupSelection:
-    """`drop` and `accept` return what the groups that they change were."""
+    """The groups that match a command's criteria.
+
+    `drop` and `accept` return what the groups that they change were.
+    """
 
     def __init__(self, db: sa.Connection, wanted: Criteria) -> None:
         self._db = db

@@ -38,7 +38,7 @@ class Trouble(msgspec.Struct):
 
 
 class Privacy(msgspec.Struct):
-    """docs/privacy.md describes each field."""
+    """How a fleet protects its devices' views. docs/privacy.md describes each field."""
 
     mode: str
     epsilon: float | None = None
@@ -74,7 +74,10 @@ def read(db: sa.Connection) -> Privacy:
 
 
 def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, WaitingViews]:
-    """Pieces with the lowest floor can make a batch first, so that floor counts."""
+    """Return each class's views that wait for a batch.
+
+    Pieces with the lowest floor can make a batch first, so that floor counts.
+    """
     query = sa.select(
         sa.func.min(pieces.c.name),
         sa.func.sum(pieces.c.views),
@@ -91,7 +94,10 @@ def _waiting(db: sa.Connection, known: contact.Contact) -> dict[str, WaitingView
 
 
 def _trouble(db: sa.Connection) -> list[Trouble]:
-    """The device that was in the most impossible batches is first: it is the likeliest cause."""
+    """Return the devices' troubles with pieces.
+
+    The device that was in the most impossible batches is first: it is the likeliest cause.
+    """
     refused = sa.func.count().filter(pieces.c.state == PieceState.REFUSED)
     batches = sa.func.count(pieces.c.batch.distinct()).filter(
         pieces.c.state == PieceState.IMPOSSIBLE

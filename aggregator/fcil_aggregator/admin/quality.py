@@ -9,14 +9,17 @@ from fcil_learning.evaluation.quality import Confusion, Estimate, TrendPoint
 
 
 class UpgradeQuality(msgspec.Struct):
-    """With the earlier extractor, and with the newer one."""
+    """The fleet's quality with the earlier extractor, and with the newer one."""
 
     before: Estimate
     after: Estimate
 
 
 class Quality(msgspec.Struct):
-    """The first four are the fleet's `Estimate`. `devices` is by id."""
+    """How good the fleet is.
+
+    The first four fields are the fleet's `Estimate`. `devices` is by id.
+    """
 
     accuracy: float | None
     low: float | None
@@ -28,7 +31,10 @@ class Quality(msgspec.Struct):
     measured_task: int | None
     """The last task of the newest head that has been scored."""
     unmeasured_task: int | None
-    """That of the head in force, if that is another head. No figure here says how good it is."""
+    """The last task of the head in force, if that is not the measured head.
+
+    No figure here says how good it is.
+    """
     history: list[TrendPoint]
     classes: dict[str, Estimate]
     devices: dict[str, Estimate]

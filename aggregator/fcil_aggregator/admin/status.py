@@ -25,7 +25,10 @@ _K = TypeVar("_K")
 
 
 class HeadStatus(msgspec.Struct):
-    """It was made from the tasks before `tasks`, or is a copy of the version `restored_from`."""
+    """A kept head.
+
+    It was made from the tasks before `tasks`, or is a copy of the version `restored_from`.
+    """
 
     version: int
     tasks: int
@@ -37,7 +40,10 @@ class HeadStatus(msgspec.Struct):
 
 
 class DeviceStatus(msgspec.Struct):
-    """`seen` is the time of its last message. Its bytes count from when it joined."""
+    """One device of the fleet.
+
+    `seen` is the time of its last message. Its bytes count from when it joined.
+    """
 
     id: str
     name: str
@@ -48,7 +54,7 @@ class DeviceStatus(msgspec.Struct):
     bytes_up: int
     bytes_down: int
     misses_rounds: bool
-    """It has missed rounds repeatedly, and is not asked for now."""
+    """Whether the device has missed rounds repeatedly, and is not asked for now."""
     extractor_problem: str | None
     quality: Estimate | None = None
 
@@ -59,7 +65,7 @@ class MergeSuggestion(msgspec.Struct):
 
 
 class FleetStatus(msgspec.Struct):
-    """docs/operating.md describes each field."""
+    """The state of a fleet. docs/operating.md describes each field."""
 
     serving: int
     method: str
@@ -92,7 +98,10 @@ class FleetStatus(msgspec.Struct):
 
 
 class Survey(NamedTuple):
-    """What takes longest to read. It changes only with the ledger and the head."""
+    """The part of the status that takes longest to read.
+
+    It changes only with the ledger and the head.
+    """
 
     quality: Quality
     unpaired: list[Portion]
@@ -113,7 +122,7 @@ def survey(db: sa.Connection) -> Survey:
 
 
 def read(db: sa.Connection, surveyed: Survey | None = None) -> FleetStatus:
-    """The ledger is surveyed too, unless the caller still has that."""
+    """Read the fleet's status. The ledger is surveyed too, unless the caller gives `surveyed`."""
     surveyed = surveyed or survey(db)
     row, files, registry = fleet.read(db), fleet.extractors(db), classes.rows(db)
     reports = cluster.reports(db, time.time())
@@ -172,7 +181,7 @@ def _added(counts: Iterable[Mapping[_K, Bytes]]) -> dict[_K, Bytes]:
 
 
 def heads(db: sa.Connection) -> list[HeadStatus]:
-    """Newest first."""
+    """Return the kept heads, newest first."""
     tag = fleet.read(db).head
     return [
         HeadStatus(
@@ -183,7 +192,7 @@ def heads(db: sa.Connection) -> list[HeadStatus]:
 
 
 def devices(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[DeviceStatus]:
-    """Most recently seen first."""
+    """Return the devices that match, most recently seen first."""
     now, offered = time.time(), fleet.read(db)
     is_serving = bool(cluster.reports(db, now))
     query = sa.select(schema.devices).where(*conditions).order_by(schema.devices.c.seen.desc())

@@ -28,7 +28,7 @@ def operating(arguments: Namespace, *, changes_head: bool = False) -> Iterator[O
 
 
 def print_json(content: object) -> None:
-    """In ASCII, which every console's encoding keeps whole."""
+    """Print JSON in ASCII, which every console's encoding keeps whole."""
     print(json.dumps(msgspec.to_builtins(content), separators=(",", ":")))
 
 

@@ -18,7 +18,7 @@ class Vitals(NamedTuple):
 
     snapshot: FleetSnapshot
     seconds_since_tick: float
-    """Since the event loop last read the store."""
+    """The seconds since the event loop last read the store."""
     links: int
     is_coordinator: bool
     round_updates: int

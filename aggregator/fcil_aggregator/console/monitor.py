@@ -39,7 +39,7 @@ _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascrip
 
 
 def _read_page() -> dict[str, tuple[str, bytes]]:
-    """The media type and content of each of the page's files, by its path in a URL."""
+    """Return the media type and content of each of the page's files, by its path in a URL."""
     found = {}
     for file in files(__package__).joinpath("page").iterdir():
         if media_type := _MEDIA_TYPES.get(Path(file.name).suffix):
@@ -52,7 +52,10 @@ _PAGE_FILES = _read_page()
 
 
 def _bind_as_before(address: str, port_file: Path) -> socket.socket:
-    """Where any port will do, the last one if it is free, so that an open page recovers."""
+    """Bind the monitor's socket.
+
+    Where any port will do, take the last one if it is free, so that an open page recovers.
+    """
     host, port = host_and_port(address)
     with contextlib.suppress(OSError, ValueError, InputError):
         return bind(address_of(host, port or int(port_file.read_text())), "--monitor")
@@ -145,4 +148,4 @@ class _Handler(BaseHTTPRequestHandler):
         return HTTPStatus.OK, "application/json", msgspec.json.encode(content)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes and probes would drown the log."""
+        """Log nothing, since scrapes and probes would drown the log."""

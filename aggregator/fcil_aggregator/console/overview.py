@@ -15,7 +15,10 @@ _EVENTS = 50
 
 
 class Overview(msgspec.Struct):
-    """`state` is the state folder, for the commands that the page offers."""
+    """All that the status page shows.
+
+    `state` is the state folder, for the commands that the page offers.
+    """
 
     time: float
     link_expires: float
@@ -28,7 +31,7 @@ class Overview(msgspec.Struct):
 
 
 class OverviewReader:
-    """It keeps its survey of the ledger until that changes."""
+    """A reader of overviews, which keeps its survey of the ledger until that changes."""
 
     def __init__(self, state: Path) -> None:
         self.advice = Advice(state.resolve())

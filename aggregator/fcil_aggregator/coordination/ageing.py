@@ -16,7 +16,10 @@ from fcil_aggregator.store.groups import IS_LEFT_OUT, JUDGED, LedgerState
 from fcil_aggregator.store.schema import classes, ledger
 
 NEWEST_VIEWS = 30
-"""A class keeps its newest tasks that have this many. benchmarks/second_year.py gives the cost."""
+"""A class keeps its newest tasks that have this many views.
+
+benchmarks/second_year.py gives the cost.
+"""
 
 _CAN_AGE = ledger.c.is_ageless == sa.false()
 _NEWEST = (
@@ -46,7 +49,7 @@ _ANY_EXPIRED = (
 
 
 def find(db: sa.Connection, max_age: float | None) -> dict[int, int]:
-    """For each class that has groups to age out or to bring back, its first task to keep."""
+    """Return the first task to keep of each class that has groups to age out or bring back."""
     if max_age is None and db.scalar(_ANY_EXPIRED) is None:
         return {}
     young = 0 if max_age is None else fleet.first_task_after(db, time.time() - max_age)
@@ -61,7 +64,7 @@ def find(db: sa.Connection, max_age: float | None) -> dict[int, int]:
 
 
 def _first_of_newest(db: sa.Connection, class_id: int, summed: int) -> int:
-    """The task from which on a class has `NEWEST_VIEWS`, or 0 if it has fewer in all."""
+    """Return the task from which on a class has `NEWEST_VIEWS`, or 0 if it has fewer in all."""
     by_task: Counter[int] = Counter()
     for state, is_ageless in _COUNTED:
         wanted = {"class_id": class_id, "state": state, "is_ageless": is_ageless, "summed": summed}

@@ -30,9 +30,9 @@ class ClassRecord:
     version: int
     views: float = 0.0
     summary: ClassSummary | None = None
-    """None if it has no kept group."""
+    """The class's summary, or None if it has no kept group."""
     model: ClassModel | None = None
-    """Of its kept and its set-aside groups. None with no defence."""
+    """The model of the class's kept and set-aside groups, or None with no defence."""
     set_aside: dict[tuple[str, int], tuple[str, int]] | None = None
     """By device and task: the state of what is set aside, and the class that it looks like."""
     vouched: frozenset[tuple[str, int]] = frozenset()

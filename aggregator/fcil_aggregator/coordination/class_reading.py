@@ -26,13 +26,22 @@ from fcil_proto.messages import ExtractorFile
 _SET_ASIDE_SAMPLE = 256
 _NEWEST_SAMPLE = 256
 _OLDEST_SAMPLE = 32
-"""Where devices are too few to vote, a class is what its first tasks say."""
+"""The oldest groups that are read of a class.
+
+Where devices are too few to vote, a class is what its first tasks say.
+"""
 _OTHER_DEVICES, _OTHER_DEVICE_GROUPS = 32, 8
-"""Read as well if one device has most of a sample, so that the others still have their say."""
+"""The devices, and groups of each, that are read too if one device has most of a sample.
+
+So the others still have their say.
+"""
 
 
 class ClassSample(NamedTuple):
-    """Kept and set-aside groups. The first `for_head` are kept ones, which a head reads."""
+    """A sample of a class's kept and set-aside groups.
+
+    The first `for_head` are kept ones, which a head reads.
+    """
 
     groups: list[LedgerGroup]
     for_head: int
@@ -61,12 +70,14 @@ def sample_class(reader: ClassReader) -> ClassSample:
 
 
 def _by_rank(some: Iterable[LedgerGroup]) -> list[LedgerGroup]:
-    """An order that does not depend on which device was first."""
+    """Sort groups in an order that does not depend on which device was first."""
     return sorted(some, key=lambda group: (group.rank, group.mean, group.views))
 
 
 class FleetSpace:
-    """Takes means into the space of the fleet's extractor: as they are, by a pair, or by a map.
+    """A translator of means into the space of the fleet's extractor.
+
+    It takes them as they are, by a pair, or by a map.
 
     Plain vectors are standardised by `scaling`.
     """
@@ -91,7 +102,7 @@ class FleetSpace:
         )
 
     def total(self, totals: list[sums.KindTotal]) -> tuple[ClassTotal, float]:
-        """Of all of a class's kept groups; and the mean uncertainty of the maps that they took."""
+        """Return the total of a class's kept groups, and the mean uncertainty of their maps."""
         sources = ((self._source(item.spaces), item) for item in totals)
         translated = (self._translated(source, item.means[source]) for source, item in sources)
         means, uncertainties = zip(*translated, strict=True)
@@ -100,7 +111,7 @@ class FleetSpace:
         return ClassTotal(mean, sum(views)), float(np.average(uncertainties, weights=views))
 
     def _source(self, spaces: Spaces) -> str:
-        """Which of a group's means to read: the one that takes the fewest maps, or none."""
+        """Return the space of the mean to read: the one that takes the fewest maps, or none."""
         usable = (space for space, dim in spaces if self._dims.get(space) == dim)
         return min(usable, key=lambda space: self._steps.get(space, math.inf), default=spaces[0][0])
 

@@ -23,7 +23,10 @@ _AGE_CHECKS = 100
 
 
 class Coordinator:
-    """`wake` is set to ask for the next `step` at once."""
+    """The maker of heads, in the process that holds the lease.
+
+    `wake` is set to ask for the next `step` at once.
+    """
 
     def __init__(
         self,

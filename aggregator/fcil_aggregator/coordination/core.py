@@ -26,7 +26,7 @@ class Action(enum.Enum):
 
 
 class BuildResult(enum.Enum):
-    """Of `Action.MAKE_HEAD`."""
+    """The outcome of `Action.MAKE_HEAD`."""
 
     DONE = CoordinatorState.IDLE
     NO_DEVICES = CoordinatorState.WAITING
@@ -34,7 +34,10 @@ class BuildResult(enum.Enum):
 
 
 class CoordinatorCore:
-    """Contributions keep arriving, into the next task, while a head is made."""
+    """The logic that closes tasks and calls for heads.
+
+    Contributions keep arriving, into the next task, while a head is made.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._schedule = settings, Schedule(settings)
@@ -44,13 +47,16 @@ class CoordinatorCore:
         self._tried: tuple[int, int] | None = None
 
     def needs_attendance(self, row: FleetRow) -> bool:
-        """Whether the open task may close by itself now."""
+        """Return whether the open task may close by itself now."""
         if self.state is CoordinatorState.BUILDING or row.held or self._settings.manual_tasks:
             return False
         return row.is_decided or self.state is not CoordinatorState.IDLE
 
     def tick(self, now: float, row: FleetRow, attendance: Attendance | None) -> list[Action]:
-        """`row` must have been read since the last `finished`."""
+        """Return the actions that are due now.
+
+        `row` must have been read since the last `finished`.
+        """
         if self.state is CoordinatorState.BUILDING:
             return []
         actions = []

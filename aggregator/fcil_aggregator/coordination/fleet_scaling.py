@@ -15,7 +15,10 @@ from fcil_proto.vectors import is_standardised
 
 
 def fleet_scaling(db: sa.Connection, row: FleetRow, file: ExtractorFile) -> Scaling | None:
-    """That of the newest head, while it suits the ledger. None for a fleet that needs none."""
+    """Return the newest head's scaling while it suits the ledger, and otherwise a new one.
+
+    The result is None for a fleet that needs none.
+    """
     if not is_standardised(file.space, row.transform):
         return None
     measured = Scaling.measure(_samples(db, row.summed))

@@ -59,7 +59,10 @@ class HeadMaker:
         self._cache = ClassCache(scatter=self._method.uses_scatter, defend=self._defend)
 
     async def _compute(self, work: Callable[[*_Ts], _T], *arguments: *_Ts) -> _T:
-        """All on one thread, since the allocator keeps each thread's peak for that thread alone."""
+        """Run `work` on the one thread for heads.
+
+        The allocator keeps each thread's peak for that thread alone.
+        """
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     async def _compute_from_store(

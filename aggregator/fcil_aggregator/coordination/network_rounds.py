@@ -16,7 +16,10 @@ from fcil_proto.arrays import Array, Floats
 from fcil_proto.messages import TrainNetwork
 
 IMAGES = "aggregator/images"
-"""An array of one value. If a round has it, each device answers with its number of images."""
+"""The name of an array of one value.
+
+If a round has it, each device answers with its number of images.
+"""
 _RETRY_SECONDS = 1.0
 
 
@@ -33,7 +36,7 @@ def bounded(values: Floats) -> Array:
 
 
 def mean_network(updates: Collection[Arrays]) -> dict[str, Array]:
-    """The mean of each array, weighted by the devices' images if the round asked for those."""
+    """Return each array's mean, weighted by the devices' images if the round asked for those."""
     counts = [
         max(update[IMAGES].values().item(), 1) if IMAGES in update else 1 for update in updates
     ]

@@ -21,7 +21,7 @@ class Panel:
     def draw(
         self, offered: list[Volunteer], fraction: float, least: int, now: float
     ) -> list[Volunteer]:
-        """A sample of the volunteers."""
+        """Return a sample of the volunteers."""
         pool = [volunteer for volunteer in offered if volunteer.device not in self._silent]
         reliable = [item for item in pool if not is_excluded(item.missed, item.missed_at, now)]
         if reliable or not self._is_essential:

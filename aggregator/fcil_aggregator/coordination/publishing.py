@@ -12,8 +12,9 @@ def publish(
 ) -> int | None:
     """Store a head for the tasks before `before`, and return its version.
 
-    `basis` is the fleet when the ledger was read. None if the lease has changed hands since, or
-    an operator has changed what the head rests on. Unless it `is_news`, the last head stays.
+    `basis` is the fleet when the ledger was read. The result is None if the lease has changed hands
+    since, or an operator has changed what the head rests on. Unless it `is_news`, the last head
+    stays.
     """
     row = fleet.read(db)
     if _grounds(row) != _grounds(basis):

@@ -42,16 +42,22 @@ class _RelayedQuestion(msgspec.Struct):
 
 
 OnAnswer: TypeAlias = Callable[[str, Arrays], None]
-"""Is given a device and its update, which is empty if it sits out, leaves or falls silent."""
+"""A callback that takes a device and its update.
+
+The update is empty if the device sits out, leaves or falls silent.
+"""
 AskDevices: TypeAlias = Callable[[Question, Collection[str], OnAnswer], Awaitable[None]]
-"""Asks devices that are linked to this process, and ends once each one's answer has been given."""
+"""A function that asks devices that are linked to this process.
+
+It ends once each one's answer has been given.
+"""
 _Asking: TypeAlias = list[tuple[Question, list[Volunteer]]]
 """A round's questions, and whom each is for."""
 
 
 @dataclass
 class RoundCounts:
-    """Since the process started."""
+    """Counts of rounds since the process started."""
 
     rounds: int = 0
     updates: int = 0
@@ -148,7 +154,10 @@ class RoundSeries:
         *,
         same: bool = False,
     ) -> Updates:
-        """In a repeatable order. Empty only if no device is left to ask, or the time is up."""
+        """Run a round, and return its updates in a repeatable order.
+
+        They are empty only if no device is left to ask, or the time is up.
+        """
         loop, counts = asyncio.get_running_loop(), self._runner.counts
         end = loop.time() + DEADLINES_A_ROUND * self._deadline
         while loop.time() < end:
@@ -165,7 +174,7 @@ class RoundSeries:
         return {}
 
     async def _gather(self, asking: _Asking, end: float) -> Updates:
-        """Once half have answered, the rest get one more deadline."""
+        """Collect a round's updates. Once half have answered, the rest get one more deadline."""
         loop = asyncio.get_running_loop()
         started, answers = loop.time(), dict[str, Arrays]()
         asked = {item.device: item for _, volunteers in asking for item in volunteers}
@@ -200,7 +209,10 @@ class RoundSeries:
             await self._runner.store.write(presence.record_round, devices, recovered, time.time())
 
     async def _volunteers(self) -> list[Volunteer]:
-        """Read again only if the store has changed, since quick rounds would feel it."""
+        """Return the volunteers.
+
+        They are read again only if the store has changed, since quick rounds would feel it.
+        """
         revision = self._runner.live.current.row.revision
         if self._offered is None or self._offered[0] != revision:
             found = await self._runner.store.read(presence.volunteers, self._since)

@@ -17,7 +17,7 @@ class Attendance(NamedTuple):
 
 
 class Schedule:
-    """Batches contributions into tasks. The caller supplies the time."""
+    """The rule that batches contributions into tasks. The caller supplies the time."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -27,7 +27,7 @@ class Schedule:
         self._closed = -float("inf")
 
     def is_due(self, now: float, task: int, attendance: Attendance) -> bool:
-        """Whether to close `task`."""
+        """Return whether to close `task`."""
         arrivals, online, ready = attendance
         if task != self._task:
             if self._arrivals:

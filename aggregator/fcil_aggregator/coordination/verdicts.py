@@ -17,7 +17,7 @@ from fcil_proto.commands.display import printable
 
 
 class LessonVerdict(NamedTuple):
-    """For the groups of one device, class and task."""
+    """A verdict for the groups of one device, class and task."""
 
     about: BatchKey
     state: LedgerState
@@ -25,7 +25,10 @@ class LessonVerdict(NamedTuple):
 
 
 class News(NamedTuple):
-    """What differs from the store. `merges` is None if the suggestions are as they were."""
+    """The verdicts that differ from the store.
+
+    `merges` is None if the suggestions are as they were.
+    """
 
     verdicts: list[LessonVerdict]
     merges: dict[int, int] | None

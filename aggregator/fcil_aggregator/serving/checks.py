@@ -1,4 +1,4 @@
-"""Whether a ledger entry fits the fleet's features."""
+"""Checking whether a ledger entry fits the fleet's features."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ _UNIT_SLACK = 1.05
 
 
 def checked_contribution(message: Contribute, offer: Offer) -> Contribute:
-    """The contribution with its first means in a space that the fleet can use.
+    """Return the contribution with its first means in a space that the fleet can use.
 
     Its second space may be unknown, as after a restore from before an upgrade.
     """

@@ -39,7 +39,10 @@ class Endpoint:
     opening_seconds: float
     failures: FailedOpenings = field(default_factory=FailedOpenings)
     buffer: memoryview = field(init=False)
-    """A selector loop fills it and hands it back in one step, so one is enough."""
+    """The buffer that all connections read into.
+
+    A selector loop fills it and hands it back in one step, so one is enough.
+    """
     _last_framed: tuple[bytes, bytes] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -47,14 +50,17 @@ class Endpoint:
         self.buffer = memoryview(bytearray(RECORD_BYTES if self.encryption else limits.FRAME_BYTES))
 
     def framed(self, message: bytes) -> bytes:
-        """A server's frames have no mask, so links that send one message in turn share a frame."""
+        """Return a message as a websocket frame.
+
+        A server's frames have no mask, so links that send one message in turn share a frame.
+        """
         if self._last_framed is None or self._last_framed[0] is not message:
             self._last_framed = message, Frame(Opcode.BINARY, message).serialize(mask=False)
         return self._last_framed[1]
 
 
 class ServerConnection(asyncio.BufferedProtocol):
-    """One task may wait in `recv`, and one in `send`."""
+    """One accepted websocket. One task may wait in `recv`, and one in `send`."""
 
     transport: asyncio.Transport
 
@@ -89,11 +95,14 @@ class ServerConnection(asyncio.BufferedProtocol):
         return not self._messages and self._is_open()
 
     def call_on_news(self, callback: Callable[[], object]) -> None:
-        """In place of waiting in `recv`: once, at the next message or the link's end."""
+        """Call `callback` once, at the next message or the link's end, in place of a `recv`."""
         self._on_news = callback
 
     async def recv(self) -> bytes | str:
-        """The next message. Raises ConnectionClosed once there is none, and none can come."""
+        """Return the next message.
+
+        Raises ConnectionClosed once there is none, and none can come.
+        """
         while not self._messages:
             self._require_open()
             news = self._loop.create_future()
@@ -104,22 +113,25 @@ class ServerConnection(asyncio.BufferedProtocol):
         return self._messages.pop(0)
 
     async def send(self, message: bytes) -> None:
-        """Returns once the socket has taken nearly all of it. Raises ConnectionClosed."""
+        """Send a message, and return once the socket has taken nearly all of it.
+
+        Raises ConnectionClosed if the link has ended.
+        """
         self.write(message)
         await self.drain()
 
     @property
     def has_room(self) -> bool:
-        """Whether it is open, and the socket has taken nearly all that was written."""
+        """Whether the connection is open, and the socket has taken nearly all that was written."""
         return not self._is_congested and self._is_open()
 
     def write(self, message: bytes) -> None:
-        """The first half of `send`."""
+        """Write a message without waiting. This is the first half of `send`."""
         self._require_open()
         self._write(self._endpoint.framed(message))
 
     async def drain(self) -> None:
-        """The second half of `send`."""
+        """Wait until the socket has room. This is the second half of `send`."""
         while self._is_congested:
             self._require_open()
             self._writable = self._loop.create_future()
@@ -132,7 +144,10 @@ class ServerConnection(asyncio.BufferedProtocol):
             self._flush()
 
     async def close(self) -> None:
-        """The device gets a moment to read what was sent, and to close its side."""
+        """Close the connection.
+
+        The device gets a moment to read what was sent, and to close its side.
+        """
         if self._is_open():
             self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
             self._flush()
@@ -217,7 +232,7 @@ class ServerConnection(asyncio.BufferedProtocol):
             self._flush()
 
     def _parse_request(self, opening: ServerProtocol, data: bytes) -> bytes:
-        """Returns what follows a request that has opened the websocket."""
+        """Parse the opening request, and return what follows if it opened the websocket."""
         lines = io.BytesIO(data)
         for line in lines:  # One at a time, so that it takes nothing past the request's end.
             if line.endswith(b" HTTP/1.0\r\n") and line.startswith(b"GET "):
@@ -244,7 +259,10 @@ class ServerConnection(asyncio.BufferedProtocol):
         return b""
 
     def _assemble(self, frame: Frame) -> None:
-        """The protocol has checked the order of the fragments, and their length in all."""
+        """Add a frame to the message that is arriving.
+
+        The protocol has checked the order of the fragments, and their length in all.
+        """
         data, frame.data = frame.data, b""  # The parser keeps its last frame until the next.
         if frame.opcode is not Opcode.CONT:
             self._is_text = frame.opcode is Opcode.TEXT
@@ -294,7 +312,7 @@ class ServerConnection(asyncio.BufferedProtocol):
         self._begin_ending()
 
     def _begin_ending(self) -> None:
-        """Nothing more is sent or parsed. Messages that are waiting may still be received."""
+        """Stop sending and parsing. Messages that are waiting may still be received."""
         if not self._is_ending:
             self._is_ending = True
             self._abort_after(_CLOSING_SECONDS)
@@ -313,7 +331,7 @@ class ServerConnection(asyncio.BufferedProtocol):
 
 
 def _dismantle(protocol: Protocol) -> None:
-    """It is part of cycles, and the collector may be long in coming."""
+    """Break the protocol's reference cycles, since the collector may be long in coming."""
     protocol.parser.close()
     protocol.parser_exc = protocol.handshake_exc = None
 

@@ -15,7 +15,10 @@ RECORD_BYTES = 16 * 1024
 
 
 class Decrypted(NamedTuple):
-    """`reply` is for the socket: a step of the handshake, or an alert."""
+    """The result of decrypting a link's bytes.
+
+    `reply` is for the socket: a step of the handshake, or an alert.
+    """
 
     text: bytes
     reply: bytes
@@ -33,7 +36,7 @@ class Encryption:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
 
     def begin(self) -> ssl.SSLObject:
-        """A new link's state, which is for this object's methods alone."""
+        """Return a new link's state, which is for this object's methods alone."""
         return self._context.wrap_bio(self._incoming, self._outgoing, server_side=True)
 
     def decrypt(self, link: ssl.SSLObject, data: bytes | memoryview) -> Decrypted:
@@ -53,7 +56,7 @@ class Encryption:
         return Decrypted(b"".join(records), reply, has_ended)
 
     def encrypt(self, link: ssl.SSLObject, text: bytes) -> bytes:
-        """Bytes for the socket. Raises SSLError if the link has failed."""
+        """Return `text` encrypted for the socket. Raises SSLError if the link has failed."""
         try:
             rest = memoryview(text)
             while rest:
@@ -63,7 +66,7 @@ class Encryption:
         return data
 
     def end(self, link: ssl.SSLObject) -> bytes:
-        """The alert that says that nothing more will be sent."""
+        """Return the alert that says that nothing more will be sent."""
         with contextlib.suppress(ssl.SSLError):  # It asks for the other side's alert.
             link.unwrap()
         return self._outgoing.read()

@@ -16,7 +16,10 @@ _WARNING_OF_TLS_ERROR = {
 
 
 class FailedOpenings:
-    """It logs each cause once, since health checks come every few seconds."""
+    """A log of connections that failed to open.
+
+    It logs each cause once, since health checks come every few seconds.
+    """
 
     def __init__(self) -> None:
         self._logged: set[str] = set()

@@ -9,20 +9,23 @@ from fcil_proto.messages import Message, Translate
 _BURST_SECONDS = 40
 """A device may use this many seconds' worth of `request_rate` at once."""
 _REQUEST_UNIT = 16 * 1024
-"""A long request counts as one more request for each of these."""
+"""The bytes for which a long request counts as one more request."""
 _TRANSLATE_REQUESTS = 256
 _TURN_SECONDS = 2.0
 
 
 class RateLimiter:
-    """What a device has used is remembered across its links. The caller supplies the time."""
+    """A limit on each device's requests.
+
+    What a device has used is remembered across its links. The caller supplies the time.
+    """
 
     def __init__(self, rate: float) -> None:
         self._rate = rate
         self._paid_until: dict[str, float] = {}
 
     def delay(self, device: str, message: Message, size: int, now: float) -> float:
-        """How long the device waits before this message of `size` bytes is dealt with."""
+        """Return how long the device waits before this message of `size` bytes is dealt with."""
         requests = _TRANSLATE_REQUESTS if isinstance(message, Translate) else 1
         requests += size // _REQUEST_UNIT
         earliest = now - _BURST_SECONDS
@@ -31,7 +34,7 @@ class RateLimiter:
         return paid_until - now
 
     def deny_burst(self, device: str, now: float) -> None:
-        """For a new clone: otherwise a device could clone itself to start afresh."""
+        """Allow a new clone no burst. Otherwise a device could clone itself to start afresh."""
         self._paid_until[device] = now
 
     def forget_rested(self, now: float) -> None:
@@ -40,7 +43,10 @@ class RateLimiter:
 
 
 class DownloadTurns:
-    """Bounds the downloads that begin at once. A slow one soon gives up its turn, and goes on."""
+    """A bound on the downloads that begin at once.
+
+    A slow one soon gives up its turn, and goes on.
+    """
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)

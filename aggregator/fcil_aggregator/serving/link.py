@@ -10,7 +10,10 @@ class ServerLink(Link):
     connection: ServerConnection
 
     def send_at_once(self, message: Message, encoded: bytes) -> bool:
-        """False, with nothing sent, if it would have to wait. No `send` may be under way."""
+        """Send a message now, or return False with nothing sent if it would have to wait.
+
+        No `send` may be under way.
+        """
         if len(encoded) > limits.PART_BYTES or not self.connection.has_room:
             return False
         self.connection.write(encoded)

@@ -14,7 +14,9 @@ _PATIENCE_SECONDS = 10.0
 
 
 class AdmittingSocket(socket.socket):
-    """A stranger is a connection that has not yet shown a credential.
+    """A listening socket that bounds the number of strangers.
+
+    A stranger is a connection that has not yet shown a credential.
 
     `max_links` is how many connections the operating system lets this process watch, if known.
     """
@@ -53,7 +55,10 @@ class AdmittingSocket(socket.socket):
         return is_full
 
     def _make_room(self, host: str) -> bool:
-        """When full, the host with the most strangers gives way, so it cannot shut others out."""
+        """Make room for a new stranger, and return whether there is any.
+
+        When full, the host with the most strangers gives way, so it cannot shut others out.
+        """
         if sum(map(len, self._strangers.values())) < self._max_strangers:
             return True
         crowd = max(self._strangers.values(), key=len)
@@ -66,7 +71,7 @@ class AdmittingSocket(socket.socket):
         return True
 
     def release(self, accepted: "Accepted") -> None:
-        """The connection is a stranger no longer."""
+        """Stop counting the connection as a stranger."""
         crowd = self._strangers.get(accepted.host, {})
         if crowd.pop(accepted, None) is not None and not crowd:
             del self._strangers[accepted.host]

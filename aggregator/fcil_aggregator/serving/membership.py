@@ -25,7 +25,7 @@ class Membership:
         self._last: tuple[cluster.Report | None, float] = None, 0.0
 
     async def check_in(self, report: cluster.Report, lease: int) -> ClusterRole | None:
-        """If it is time, tell the store how this process is doing, and try for the lease."""
+        """Tell the store how this process is doing, and try for the lease, if it is time."""
         now, (last, since) = time.monotonic(), self._last
         if last and now - since < (_REPORT_SECONDS if report == last else _CHANGED_REPORT_SECONDS):
             return None

@@ -28,7 +28,10 @@ class _Asked:
 
 
 class OpenRound:
-    """A device that shows no progress for `deadline` seconds is taken to give no update."""
+    """A round that waits for its devices.
+
+    A device that shows no progress for `deadline` seconds is taken to give no update.
+    """
 
     def __init__(self, request: RoundRequest, deadline: float, on_answer: OnAnswer) -> None:
         self._request, self._deadline, self._on_answer = request, deadline, on_answer

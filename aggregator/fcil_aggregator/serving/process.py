@@ -16,7 +16,7 @@ from fcil_proto.sockets.link import shrink_tls_buffers
 from fcil_proto.vectors import vector_name
 
 _OTHER_DESCRIPTORS = 64
-"""For the store, the status page and the log."""
+"""The file descriptors for the store, the status page and the log."""
 
 
 def serve(state: Path, settings: Settings, prototypes: Path | None, *, verbose: bool) -> None:

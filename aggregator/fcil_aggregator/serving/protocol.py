@@ -1,6 +1,6 @@
 """The aggregator's side of the protocol for one link: events come in, and actions go out.
 
-It has no socket, store or clock. `Session` carries out the actions, in order.
+It has no socket, store or clock. `DeviceSession` carries out the actions, in order.
 """
 
 import enum
@@ -28,7 +28,7 @@ _ARRAY_OVERHEAD = 1024
 
 class ServerSessionState(enum.Enum):
     GREETING = enum.auto()
-    """Waiting for `hello`."""
+    """The session is waiting for `hello`."""
     ADMITTING = enum.auto()
     IDLE = enum.auto()
     ANSWERING = enum.auto()
@@ -37,26 +37,29 @@ class ServerSessionState(enum.Enum):
 
 
 class SendAnswer(NamedTuple):
-    """`is_download` marks a long answer, which waits its turn among other links' downloads."""
+    """The action to send a message.
+
+    `is_download` marks a long answer, which waits its turn among other links' downloads.
+    """
 
     message: m.Message
     is_download: bool = False
 
 
 class Admit(NamedTuple):
-    """Have the store admit the device, and call `admitted` or `failed`."""
+    """The action to have the store admit the device, and call `admitted` or `failed`."""
 
     hello: m.Hello
 
 
 class Perform(NamedTuple):
-    """Have the store carry out a request, and call `performed` or `failed`."""
+    """The action to have the store carry out a request, and call `performed` or `failed`."""
 
     request: m.Message
 
 
 class Deliver(NamedTuple):
-    """Hand an update to the round that asked for it."""
+    """The action to hand an update to the round that asked for it."""
 
     update: m.Update
 
@@ -82,7 +85,10 @@ class RoundRequest:
         self._by_model: dict[int, Encoded] = {}
 
     def encoded(self, model: m.Model | None) -> Encoded:
-        """With the `model` that a link needs. Most need the same one, and share the bytes."""
+        """Return the request encoded with the `model` that a link needs.
+
+        Most need the same one, and share the bytes.
+        """
         if id(model) not in self._by_model:  # The message keeps the model, and so its id, in use.
             message = replace(self._request, model=model) if model else self._request
             self._by_model[id(model)] = Encoded(message, encode(message))
@@ -90,7 +96,10 @@ class RoundRequest:
 
 
 class SessionCore:
-    """Once its state is `CLOSED`, the link is closed after the last actions."""
+    """The protocol's state for one link.
+
+    Once its state is `CLOSED`, the link is closed after the last actions.
+    """
 
     def __init__(self, recent: RecentHeads) -> None:
         self._recent = recent
@@ -102,7 +111,7 @@ class SessionCore:
         self._rounds: dict[int, Shapes] = {}
 
     def head_needed_for(self, message: m.Message) -> bytes | None:
-        """The name of a head that should be among the recent ones before `message` is received."""
+        """Return the name of any head to have among the recent ones before `message` is taken."""
         if isinstance(message, m.Contribute):
             return message.basis or None
         return (self._have_name or None) if isinstance(message, m.Pull | m.Ready) else None
@@ -202,7 +211,7 @@ class SessionCore:
         return [*(self.changed(offer) if is_dated else []), SendAnswer(answer, is_download)]
 
     def failed(self, error: FcilError) -> list[Action]:
-        """The request, or the attempt to read one, came to this."""
+        """Return the actions for a request, or an attempt to read one, that ended in `error`."""
         if isinstance(error, RefusedError):
             refusal = m.Refusal(error.code, str(error))
         elif isinstance(error, ProtocolError):
@@ -224,7 +233,7 @@ class SessionCore:
         return [SendAnswer(new) for old, new in zip(told, self._told, strict=True) if old != new]
 
     def begin_round(self, request: RoundRequest) -> Encoded:
-        """The message to send."""
+        """Begin a round on this link, and return the message to send."""
         self._rounds[request.token] = request.shapes
         self.message_limit = max(self.message_limit, request.longest_update)
         if request.head is None:

@@ -7,7 +7,10 @@ _MOST_WEIGHTS = 10_000_000
 
 
 class RecentHeads:
-    """By name. The one that was used longest ago gives way. None stands for one that is gone."""
+    """A cache of recent heads, by name.
+
+    The one that was used longest ago gives way. None stands for one that is gone.
+    """
 
     def __init__(self) -> None:
         self._heads: dict[bytes, Head | None] = {}

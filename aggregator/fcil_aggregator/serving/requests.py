@@ -24,7 +24,10 @@ from fcil_proto.errors import FcilError, StateError
 
 
 class Requests:
-    """`key` signs vouchers, and `wake` is set when the coordinator may have something to do."""
+    """The performer of devices' requests.
+
+    `key` signs vouchers, and `wake` is set when the coordinator may have something to do.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,10 @@ class Requests:
                 self.recent_heads.add(name, await self._store.read(heads.load_named, name))
 
     async def perform(self, sender: Sender, request: m.Message) -> m.Message:
-        """The answer. Raises RefusedError, or StateError if the store fails."""
+        """Carry out a request, and return the answer.
+
+        Raises RefusedError, or StateError if the store fails.
+        """
         store = self._store
         if isinstance(request, m.Contribute | m.Pool) and request.columns:
             try:
@@ -101,7 +107,7 @@ class Requests:
         return m.Status()
 
     async def _extractor_file(self, sha256: str) -> bytes:
-        """Read from the store once, and kept while the plan names it."""
+        """Return an extractor file, which is read once and kept while the plan names it."""
         plan = self._live.current.plan
         offered = {file.sha256 for file in (plan.extractor, plan.upgrade) if file}
         self._files = {name: task for name, task in self._files.items() if name in offered}

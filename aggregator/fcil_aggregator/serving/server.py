@@ -74,7 +74,7 @@ class Aggregator:
             self.live = live = LiveSnapshot(store, settings, read_snapshot(db, settings, None))
         listener.meter.begin_task(live.current.row.decided)
         self.wake = asyncio.Event()
-        """Set to have the store looked at now, not at the next tick."""
+        """An event that is set to have the store looked at now, not at the next tick."""
         self._tasks = BackgroundTasks()
         requests = Requests(self._id, settings, store, live, key, self.wake, self._masked)
         self._sessions = Sessions(settings, store, live, self._tasks, requests)
@@ -114,7 +114,7 @@ class Aggregator:
                     await self._store.write(cluster.retire, self._id)
 
     def raise_method_failure(self) -> None:
-        """Raises MethodError, once, if the method has failed to build a head."""
+        """Raise MethodError, once, if the method has failed to build a head."""
         if self._coordinator and (failure := self._coordinator.method_failure):
             self._coordinator.method_failure = None
             raise failure

@@ -50,14 +50,14 @@ class Services(NamedTuple):
 
 
 class _PendingRound(NamedTuple):
-    """One that awaits the device's update. `sending` is set if its request had to wait."""
+    """A round that awaits the device's update. `sending` is set if its request had to wait."""
 
     on_update: Callable[[Arrays], None]
     sending: asyncio.Task[None] | None
 
 
 class DeviceSession:
-    """`sender` and `token` are set once the device is admitted."""
+    """One device's link. `sender` and `token` are set once the device is admitted."""
 
     def __init__(self, link: ServerLink, services: Services) -> None:
         self.link, self._services = link, services
@@ -70,7 +70,7 @@ class DeviceSession:
         self._rounds: dict[int, _PendingRound] = {}
         self._recorded = Bytes()
         self.is_training = False
-        """Whether its last message was an update, so that another is likely to follow."""
+        """Whether the device's last message was an update, so that another is likely to follow."""
 
     @property
     def is_open(self) -> bool:
@@ -86,7 +86,7 @@ class DeviceSession:
             await self.handle_next()
 
     def end_rounds(self) -> None:
-        """Call this once the link has ended."""
+        """End the device's open rounds. Call this once the link has ended."""
         while self._rounds:
             self._rounds.popitem()[1].on_update({})
 
@@ -106,7 +106,10 @@ class DeviceSession:
         await self._carry_out(self._core.received(message, self._snapshot))
 
     def turn(self) -> asyncio.Future[None] | None:
-        """What the next request should wait for, if the store is behind. An update never waits."""
+        """Return what the next request should wait for, if the store is behind.
+
+        An update never waits.
+        """
         return None if self._rounds else self._services.store.room()
 
     async def _wait_for_share(self, message: Message) -> None:
@@ -189,7 +192,10 @@ class DeviceSession:
         return self._core.state in (ServerSessionState.IDLE, ServerSessionState.ANSWERING)
 
     def begin_round(self, request: RoundRequest, on_update: Callable[[Arrays], None]) -> None:
-        """`on_update` is called later and once, with no arrays if the device sits out or leaves."""
+        """Ask the device for an update.
+
+        `on_update` is called later and once, with no arrays if the device sits out or leaves.
+        """
         message, encoded = self._core.begin_round(request)
         self.link.limit = self._core.message_limit
         if self._unsent or self._sending.locked() or not self.link.send_at_once(message, encoded):
@@ -206,7 +212,7 @@ class DeviceSession:
             await self._send([])
 
     def give_up_round(self, token: int) -> None:
-        """For a round whose `on_update` has not been called. Now it never is."""
+        """Give up a round whose `on_update` has not been called. Now it never is."""
         self._core.end_round(token)
         sending = self._rounds.pop(token).sending
         if sending and not sending.done():  # Rounds must not pile up unread.
@@ -217,7 +223,7 @@ class DeviceSession:
         return self.link.socket.bytes != self._recorded
 
     def take_activity(self) -> Activity:
-        """The link's bytes since this was last called."""
+        """Return the link's bytes since this was last called."""
         socket = self.link.socket
         fresh = socket.bytes - self._recorded
         self._recorded += fresh

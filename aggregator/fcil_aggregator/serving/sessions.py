@@ -21,7 +21,7 @@ from fcil_aggregator.store.snapshot import FleetSnapshot
 from fcil_aggregator.tasks import BackgroundTasks, log
 
 _AT_ONCE = 200
-"""Work for every link is done in steps of this many, which bounds its memory and its delay."""
+"""The links that are dealt with in one step, which bounds the step's memory and delay."""
 
 
 class Sessions:
@@ -48,7 +48,7 @@ class Sessions:
         return len(self._by_device)
 
     def begin(self, link: ServerLink) -> DeviceSession:
-        """For a new link, whose socket the listener has accepted."""
+        """Return a session for a new link, whose socket the listener has accepted."""
         return DeviceSession(link, self._services)
 
     def end(self, session: DeviceSession) -> None:
@@ -71,7 +71,7 @@ class Sessions:
             session.link.abort()
 
     async def ask(self, question: Question, devices: Collection[str], on_answer: OnAnswer) -> None:
-        """As `AskDevices` describes."""
+        """Ask devices that are linked to this process, as `AskDevices` describes."""
         linked = {}
         for device in devices:
             session = self._by_device.get(device)
@@ -95,7 +95,7 @@ class Sessions:
         self._limiter.forget_rested(time.monotonic())
 
     def drop_all(self) -> None:
-        """The devices will connect again, and find out what the store lacks."""
+        """Cut every link. The devices will connect again, and find out what the store lacks."""
         for session in list(self._by_device.values()):
             session.link.abort()
 

@@ -29,7 +29,7 @@ _NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID.
 
 
 def new_authority() -> bytes:
-    """A key and its self-signed certificate, as PEM."""
+    """Return a key and its self-signed certificate, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     return _issue(key, "fcil fleet", key, None, _FOR_EVER)
 
@@ -45,7 +45,10 @@ def check_settings(settings: Settings) -> None:
 
 
 class _Renewable(ssl.SSLContext):
-    """Hands each connection to the newest context. Loading a bad pair into one ruins it."""
+    """A TLS context that hands each connection to the newest context.
+
+    Loading a bad pair into one ruins it.
+    """
 
     current: ssl.SSLContext
 
@@ -68,7 +71,10 @@ class TlsIdentity:
             self.context.current = self._load()
 
     async def renew_if_due(self) -> None:
-        """Daily, and when the clock jumps or the operator's files change. A failure is logged."""
+        """Load the certificate again daily, and if the clock jumps or the operator's files change.
+
+        A failure is logged.
+        """
         if self.context is None or self._loaded_for == (now := self._circumstances()):
             return
         self._loaded_for = now
@@ -122,7 +128,7 @@ class TlsIdentity:
 
 
 def _certificates(file: Path) -> bytes:
-    """The certificates in a PEM file, and nothing else that it may hold, such as a key."""
+    """Return the certificates in a PEM file, and nothing else that it may hold, such as a key."""
     try:
         content = file.read_bytes()
         parsed = b"".join(c.public_bytes(_PEM) for c in x509.load_pem_x509_certificates(content))

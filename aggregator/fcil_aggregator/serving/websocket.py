@@ -34,7 +34,10 @@ async def accepting(
         handlers.spawn(attend(connection, sessions.begin(link)))
 
     def resume(connection: ServerConnection, session: DeviceSession) -> None:
-        """A request waits its turn as bytes, which take far less memory than its task would."""
+        """Attend to a link again, once its turn has come.
+
+        A request waits its turn as bytes, which take far less memory than its task would.
+        """
         if turn := session.turn():
             turn.add_done_callback(functools.partial(go_on, connection, session))
         else:
@@ -45,7 +48,10 @@ async def accepting(
             handlers.spawn(attend(connection, session))
 
     async def attend(connection: ServerConnection, session: DeviceSession) -> None:
-        """A link that is idle has no task, since thousands of suspended ones take memory."""
+        """Handle a link's messages until it is idle or ends.
+
+        A link that is idle has no task, since thousands of suspended ones take memory.
+        """
         try:
             if not session.sender.device:
                 await session.greet()

@@ -36,7 +36,7 @@ class Admission(NamedTuple):
 
 
 def invite(db: sa.Connection, purpose: str, now: float, lifetime: float, uses: int | None) -> bytes:
-    """A new secret that lets a device `join`, or a browser see the `page`."""
+    """Return a new secret that lets a device `join`, or a browser see the `page`."""
     db.execute(sa.delete(invites).where(invites.c.expires < now))
     secret = secrets.token_bytes(16)
     values = {"hash": _hash(secret), "purpose": purpose, "expires": now + lifetime, "uses": uses}
@@ -54,7 +54,7 @@ def is_invited(db: sa.Connection, purpose: str, secret: bytes, now: float) -> bo
 
 
 def expiry(db: sa.Connection, purpose: str, secret: bytes) -> float | None:
-    """When an invitation ends or ended. None if it was withdrawn, or never made."""
+    """Return when an invitation ends or ended. None if it was withdrawn, or never made."""
     wanted = invites.c.hash == _hash(secret), invites.c.purpose == purpose
     expires: float | None = db.scalar(sa.select(invites.c.expires).where(*wanted))
     return expires
@@ -65,7 +65,7 @@ def device_id(secret: bytes) -> str:
 
 
 def fleet_id(key: bytes) -> bytes:
-    """`key` is the one that signs vouchers, which a restore keeps."""
+    """Derive the fleet's id. `key` is the one that signs vouchers, which a restore keeps."""
     return hmac.digest(key, b"fleet", "sha256")[:SHORT_ID_BYTES]
 
 
@@ -105,7 +105,7 @@ def admit(db: sa.Connection, hello: Hello, key: bytes, process: str, now: float)
 def _right_to_join(
     db: sa.Connection, hello: Hello, key: bytes, now: float
 ) -> tuple[str, str | None]:
-    """A new device's family, and the device that it was cloned from, if any."""
+    """Return a new device's family, and the device that it was cloned from, if any."""
     parent = None
     # With a voucher of its own, it joined after the backup that was restored.
     family = _vouched_family(hello.credential, key)
@@ -127,13 +127,13 @@ def _right_to_join(
 
 
 def may_be_in_use(db: sa.Connection, sha256: str) -> bool:
-    """Whether some device has not said that it cannot run this extractor file."""
+    """Return whether some device has not said that it cannot run this extractor file."""
     query = sa.select(devices.c.seq).where(devices.c.unusable.is_distinct_from(sha256))
     return db.scalar(query.limit(1)) is not None
 
 
 def find_device(db: sa.Connection, text: str) -> str:
-    """The id of the one device with this name or, if none has it, whose id starts so."""
+    """Return the id of the one device with this name or, if none has it, whose id starts so."""
     found: list[str] = []
     for matches in devices.c.name == text, devices.c.id.startswith(text, autoescape=True):
         if text and not found:
@@ -145,7 +145,10 @@ def find_device(db: sa.Connection, text: str) -> str:
 
 
 def device_names(db: sa.Connection, ids: set[str]) -> dict[str, str]:
-    """Each device's name or, if it has none, the start of its id. A batch's id is its name."""
+    """Return each device's name or, if it has none, the start of its id.
+
+    A batch's id is its name.
+    """
     query = sa.select(devices.c.id, devices.c.name).where(devices.c.id == sa.bindparam("id"))
     named = (row for device in ids for row in db.execute(query, {"id": device}))
     short = {device: device if device.startswith(f"{BATCHES}-") else device[:8] for device in ids}
@@ -174,7 +177,10 @@ def _hash(secret: bytes) -> bytes:
 
 
 def _voucher(key: bytes, device: str, family: str) -> bytes:
-    """A clone's voucher begins with its family, which a restored store may not know."""
+    """Return a device's voucher.
+
+    A clone's voucher begins with its family, which a restored store may not know.
+    """
     if family == device:
         return hmac.digest(key, device.encode(), "sha256")
     proof = hmac.digest(key, (device + family).encode(), "sha256")

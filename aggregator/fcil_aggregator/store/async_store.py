@@ -102,14 +102,17 @@ class AsyncStore:
         self._readers = ThreadPoolExecutor(3, "fcil-store-reader")
         self._writer = ThreadPoolExecutor(1, "fcil-store-writer")
         self.computing = ThreadPoolExecutor(1, "fcil-heads")
-        """For long work that reads the store, which must not keep devices from the readers."""
+        """An executor for long reads of the store, which must not keep devices from the readers."""
         self._writes = _Queue(self._writer, database.write)
         self._batched_reads = _Queue(self._readers, database.snapshot)
 
     async def read(
         self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
     ) -> _T:
-        """The job sees a moment after this call."""
+        """Run a job that reads the store, and return its result.
+
+        The job sees a moment after this call.
+        """
         if isinstance(job, Batched):  # Any other may be long, and must not hold up the next.
             result: _T = await self._batched_reads.add(job, args, kwargs)
             return result
@@ -123,11 +126,14 @@ class AsyncStore:
     async def write(
         self, job: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
     ) -> _T:
-        """Returns once the change is on disk. A job that refuses must have changed nothing."""
+        """Run a job that writes the store, and return once the change is on disk.
+
+        A job that refuses must have changed nothing.
+        """
         return await self._writes.add(job, args, kwargs)
 
     def room(self) -> asyncio.Future[None] | None:
-        """If many calls are waiting, a turn to await before preparing another."""
+        """Return a turn to await before preparing another call, if many calls are waiting."""
         return self._writes.room() or self._batched_reads.room()
 
     async def close(self) -> None:

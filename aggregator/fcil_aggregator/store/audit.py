@@ -21,7 +21,7 @@ class Event(msgspec.Struct):
     actor: str
     action: str
     device: str
-    """The id of the device that it concerns, or empty."""
+    """The id of the device that the event concerns, or empty."""
     detail: str
 
 
@@ -35,11 +35,11 @@ def record(
 
 
 def events(db: sa.Connection, limit: int | None) -> list[Event]:
-    """Newest first."""
+    """Return the logged events, newest first."""
     query = sa.select(*(audit.c[field] for field in Event.__struct_fields__))
     return [Event(*row) for row in db.execute(query.order_by(audit.c.seq.desc()).limit(limit))]
 
 
 def erase_details(db: sa.Connection, devices: list[str]) -> None:
-    """They name the devices' classes."""
+    """Erase the details of these devices' events, since they name the devices' classes."""
     db.execute(sa.update(audit).where(audit.c.device.in_(devices)).values(detail=""))

@@ -42,7 +42,7 @@ def rows_with(
     pairs: Iterable[tuple[str, bytes]],
     *others: sa.Column[Any],
 ) -> Iterator[Sequence[Any]]:
-    """The columns `key` and `others` of the rows whose `key` is among `pairs`.
+    """Return the columns `key` and `others` of the rows whose `key` is among `pairs`.
 
     Both databases answer this join from the index, which neither does well for a list of pairs
     after IN. It is text because SQLAlchemy compiles VALUES anew each time.

@@ -55,7 +55,7 @@ def require_unblocked(db: sa.Connection, *names: str) -> None:
 
 
 def images_kept_out(db: sa.Connection) -> dict[str, int]:
-    """For each blocked class, the images that would be taken in if it were not."""
+    """Count, for each blocked class, the images that would be taken in if it were not blocked."""
     found = dict.fromkeys(sorted(db.scalars(sa.select(blocks.c.name))), 0)
     query = sa.select(ledger.c.class_id, sa.func.sum(ledger.c.images)).group_by(ledger.c.class_id)
     registry = classes.rows(db) if found else {}

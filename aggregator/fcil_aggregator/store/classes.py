@@ -18,10 +18,10 @@ from fcil_proto.errors import InputError
 from fcil_proto.names import clean_name, name_key
 
 _DEVICE_SHARE = 0.75
-"""Of the room that other devices have left, by default."""
+"""A device's default share of the room that other devices have left."""
 _LEAST_DEVICE_CLASSES = 16
 _KEYS_A_STATEMENT = 10_000
-"""A database takes only so many parameters."""
+"""The most keys in one statement, since a database takes only so many parameters."""
 _LOOK_UP = sa.select(class_names.c.key, class_names.c.id, class_names.c.class_id).where(
     class_names.c.key.in_(sa.bindparam("keys", expanding=True))
 )
@@ -58,13 +58,13 @@ class Room(NamedTuple):
 
 
 def rows(db: sa.Connection) -> dict[int, ClassRow]:
-    """Every class by id, oldest first, whether or not it has a kept group."""
+    """Return every class by id, oldest first, whether or not it has a kept group."""
     query = sa.select(*(classes.c[field] for field in ClassRow._fields)).order_by(classes.c.id)
     return {row.id: ClassRow(*row) for row in db.execute(query)}
 
 
 def look_up(db: sa.Connection, names: Iterable[str]) -> dict[str, Name]:
-    """Those of `names` that the fleet has, by key."""
+    """Return those of `names` that the fleet has, by key."""
     keys = list({name_key(name) for name in set(names)})
     return {
         key: Name(name_id, class_id)
@@ -84,7 +84,7 @@ def find(db: sa.Connection, name: str) -> int:
 def add_missing(
     db: sa.Connection, names: Iterable[str], known: dict[str, Name], family: str, room: Room
 ) -> None:
-    """Found the classes that `known` lacks, as far as there is room, and enter them in it."""
+    """Create the classes that `known` lacks, as far as there is room, and enter them in it."""
     missing = [name for name in names if name_key(name) not in known]
     if not missing:
         return
@@ -97,7 +97,7 @@ def add_missing(
 
 
 def room_left(db: sa.Connection, family: str, room: Room) -> tuple[int, str]:
-    """How many more classes a family may found, and what to say when that is none."""
+    """Return how many more classes a family may found, and what to say when that is none."""
     own = sa.func.count().filter(classes.c.founder == family)
     total, founded = db.execute(sa.select(sa.func.count(), own).select_from(classes)).one()
     spare = room.max_classes - (total - founded)
@@ -135,7 +135,7 @@ def mark_changed(db: sa.Connection, ids: Collection[int]) -> None:
 
 
 def delete_empty(db: sa.Connection, ids: Collection[int]) -> None:
-    """Of these classes, delete any that no group belongs to, with all its names."""
+    """Delete any of these classes that no group belongs to, with all its names."""
     has_groups = sa.exists().where(ledger.c.class_id == classes.c.id)
     empty = list(db.scalars(sa.select(classes.c.id).where(classes.c.id.in_(ids), ~has_groups)))
     if empty:
@@ -156,7 +156,7 @@ def rename(db: sa.Connection, class_id: int, name: str) -> None:
 
 
 def aliases(db: sa.Connection) -> dict[str, str]:
-    """For each earlier name of a class, as its key, the class's name now."""
+    """Return each class's present name, by the key of each earlier name."""
     query = sa.select(class_names.c.key, classes.c.name).where(
         class_names.c.class_id == classes.c.id, class_names.c.key != classes.c.name
     )
@@ -172,7 +172,7 @@ def blocked_keys(db: sa.Connection) -> list[str]:
 
 
 def names_for_heads(db: sa.Connection) -> dict[int, str]:
-    """By id, of the classes that a head may have."""
+    """Return the names, by id, of the classes that a head may have."""
     blocked = blocked_ids(db)
     return {row.id: row.name for row in rows(db).values() if row.id not in blocked}
 
@@ -182,7 +182,7 @@ def ids_by_name_id(db: sa.Connection) -> dict[int, int]:
 
 
 def suggested_merges(db: sa.Connection) -> dict[int, int]:
-    """For each class that seems to be another under a second name, that other."""
+    """Return, for each class that seems to be another under a second name, that other."""
     return dict(db.execute(sa.select(merge_suggestions)).all())
 
 

@@ -16,7 +16,10 @@ _SILENT = sa.select(nodes.c.id).where(nodes.c.seen < sa.bindparam("since"))
 
 
 class Report(msgspec.Struct):
-    """`url`, `hostname` and `authority` go into join codes."""
+    """What a serving process says of itself.
+
+    `url`, `hostname` and `authority` go into join codes.
+    """
 
     url: str
     hostname: str
@@ -25,11 +28,14 @@ class Report(msgspec.Struct):
     traffic: Traffic
     round: int | None = None
     started: float = 0.0
-    """When its byte counts began."""
+    """When the process's byte counts began."""
 
 
 def report(db: sa.Connection, process: str, content: Report, now: float) -> bool:
-    """False if the process is new, or had been retired or swept away."""
+    """Store a process's report.
+
+    Return False if the process is new, or had been retired or swept away.
+    """
     values = {"seen": now, "report": msgspec.msgpack.encode(content)}
     if db.execute(_RENEW_REPORT, values | {"process": process}).rowcount:
         return True
@@ -39,7 +45,7 @@ def report(db: sa.Connection, process: str, content: Report, now: float) -> bool
 
 
 def reports(db: sa.Connection, now: float | None) -> list[Report]:
-    """The reports of the processes that are serving, or with no time, of all; newest first."""
+    """Return the reports of the serving processes or, with no time, of all; newest first."""
     query = sa.select(nodes.c.report).order_by(nodes.c.seen.desc())
     if now is not None:
         query = query.where(nodes.c.seen > now - SILENT_SECONDS)
@@ -49,7 +55,7 @@ def reports(db: sa.Connection, now: float | None) -> list[Report]:
 
 
 def retire(db: sa.Connection, process: str) -> None:
-    """A process stops. Its report stays, so that `invite` still knows the address."""
+    """Note that a process stops. Its report stays, so that `invite` still knows the address."""
     db.execute(sa.update(nodes).where(nodes.c.id == process).values(seen=0))
     db.execute(sa.update(devices).where(devices.c.node == process).values(presence.OFFLINE))
     if fleet.read(db).coordinator == process:

@@ -26,7 +26,10 @@ _SQLITE_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Database:
-    """`patience` is how many seconds a writer may sit idle in PostgreSQL, holding the lock."""
+    """A fleet's database.
+
+    `patience` is how many seconds a writer may sit idle in PostgreSQL, holding the lock.
+    """
 
     def __init__(self, engine: sa.Engine, patience: float) -> None:
         self.engine = engine
@@ -35,13 +38,13 @@ class Database:
         self._idle = {"idle": f"{patience:.0f}s"}
 
     def stored_format(self) -> int | None:
-        """None if no fleet is stored here."""
+        """Return the stored fleet's format, or None if no fleet is stored here."""
         with self.read() as db:
             return stored_format(db)
 
     @contextlib.contextmanager
     def changing_tables(self) -> Iterator[sa.Connection]:
-        """A transaction that may make or change tables, while no other process does."""
+        """Open a transaction that may make or change tables, while no other process does."""
         with _reported(), self.engine.begin() as db:
             if self.shared:
                 db.execute(sa.select(sa.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
@@ -58,7 +61,7 @@ class Database:
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """Reads that all see one moment."""
+        """Open a connection whose reads all see one moment."""
         with self.read() as db:
             if self.shared:
                 db.execution_options(isolation_level="REPEATABLE READ")
@@ -68,7 +71,7 @@ class Database:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        """A transaction that is the only writer, and is on disk when it ends."""
+        """Open a transaction that is the only writer, and is on disk when it ends."""
         with _reported(), self.engine.begin() as db:
             if self.shared:
                 db.execute(_POSTGRES_SETTINGS, self._idle)
@@ -92,7 +95,10 @@ class Database:
 
 
 def stored_format(db: sa.Connection) -> int | None:
-    """None if no fleet is stored here. One from a newer version is refused."""
+    """Return the stored fleet's format, or None if no fleet is stored here.
+
+    One from a newer version is refused.
+    """
     if not sa.inspect(db).has_table(schema.fleet.name):
         return None
     found: int | None = db.scalar(sa.select(schema.fleet.c.format))
@@ -118,7 +124,9 @@ def _reported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """Around the decoding of a stored value, and nothing else: any other failure is a bug.
+    """Report a failure to decode a stored value as damage.
+
+    Wrap nothing else in this: any other failure is a bug.
 
     SQLite has no checksums, so a changed byte shows only as a value that makes no sense.
     """

@@ -95,7 +95,10 @@ def apply(db: sa.Connection, edits: Iterable[Edit]) -> None:
 
 
 def _settled(db: sa.Connection, edits: Iterable[Edit], blocked: set[int]) -> list[Edit]:
-    """With states that follow the blocks, and a new mark on all that a device must be told of."""
+    """Return the edits with states that follow the blocks.
+
+    All that a device must be told of gets a new mark.
+    """
     found, mark = [], 0
     for old, wanted in edits:
         new = wanted and _heeding(wanted, blocked)
@@ -115,7 +118,10 @@ def _heeding(group: LedgerGroup, blocked: set[int]) -> LedgerGroup:
 
 
 def _verdict(group: LedgerGroup) -> tuple[str, int, int] | None:
-    """A device holds a verdict only for the class that it was given for."""
+    """Return what a device is told of a group, or None if it is kept.
+
+    A device holds a verdict only for the class that it was given for.
+    """
     return (
         None if group.state == LedgerState.KEPT else (group.state, group.looks_like, group.class_id)
     )
@@ -145,7 +151,7 @@ def _write(db: sa.Connection, batch: list[Edit]) -> None:
 def counts_by_class(
     added: Iterable[LedgerGroup], taken: Iterable[LedgerGroup] = ()
 ) -> dict[int, tuple[int, int]]:
-    """The change in (images, views) of each class."""
+    """Return the change in (images, views) of each class."""
     counts: dict[int, tuple[int, int]] = {}
     for sign, some in (1, added), (-1, taken):
         for group in some:
@@ -167,7 +173,7 @@ def with_state(group: LedgerGroup, state: LedgerState, looks_like: int = NO_CLAS
 
 
 def with_class(group: LedgerGroup, class_id: int) -> LedgerGroup:
-    """What was decided about its old label no longer holds."""
+    """Return the group in another class. What was decided about its old label no longer holds."""
     if class_id == group.class_id:
         return group
     group = group._replace(class_id=class_id, accepted=False)
@@ -200,7 +206,10 @@ def accept(db: sa.Connection, selection: Selection) -> None:
 
 
 def remove_class(db: sa.Connection, class_id: int) -> None:
-    """Its means are deleted. Each group's row stays, so that a replay does not bring it back."""
+    """Remove a class, and delete its means.
+
+    Each group's row stays, so that a replay does not bring it back.
+    """
 
     def removed(group: LedgerGroup) -> LedgerGroup:
         return with_state(group, LedgerState.REMOVED)._replace(

@@ -31,7 +31,10 @@ def sqlite_engine(file: Path) -> sa.Engine:
 
 
 def postgres_engine(url: str, silence: float) -> sa.Engine:
-    """A connection that is asked something, and says nothing for `silence` seconds, is dropped."""
+    """Return an engine for PostgreSQL.
+
+    A connection that is asked something, and says nothing for `silence` seconds, is dropped.
+    """
     from fcil_aggregator.store.postgres import connector
 
     if not url.startswith(("postgresql://", "postgres://")):

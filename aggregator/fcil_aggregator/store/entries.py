@@ -14,7 +14,7 @@ from fcil_proto.errors import RefusedError
 
 _SEQ_BYTES = _NONCE_BYTES = 5
 _ROW_BYTES = 128
-"""What an entry, a claim or a change counts for in a device's quota."""
+"""The bytes that an entry, a claim or a change counts for in a device's quota."""
 _FIND = sa.select(
     entries.c.id, entries.c.task, entries.c.no_room, entries.c.seq, entries.c.nonce
 ).where(entries.c.id.in_(sa.bindparam("ids", expanding=True)))
@@ -94,7 +94,7 @@ class Claims:
 
 
 def unknown_receipts(db: sa.Connection, receipts: Iterable[bytes]) -> set[bytes]:
-    """Those that were given after the point to which the ledger has gone back."""
+    """Return the receipts that were given after the point to which the ledger has gone back."""
     if given := set(filter(None, receipts)):
         seqs = [int.from_bytes(receipt[:_SEQ_BYTES]) for receipt in given]
         given -= {_receipt(seq, nonce) for seq, nonce in db.execute(_NONCES, {"seqs": seqs})}
@@ -102,7 +102,7 @@ def unknown_receipts(db: sa.Connection, receipts: Iterable[bytes]) -> set[bytes]
 
 
 def knows(db: sa.Connection, receipt: bytes) -> bool:
-    """False if the ledger has gone back to before the receipt was given."""
+    """Return False if the ledger has gone back to before the receipt was given."""
     return not unknown_receipts(db, [receipt])
 
 
@@ -131,7 +131,7 @@ def find(db: sa.Connection, entry_id: bytes) -> Stored | None:
 
 
 def find_all(db: sa.Connection, ids: Sequence[bytes]) -> dict[bytes, Stored]:
-    """Those that are stored, by id, each with the newest receipt."""
+    """Return those of these entries that are stored, by id, each with the newest receipt."""
     rows = db.execute(_FIND, {"ids": ids}).all()
     receipt = newest_receipt(db) if rows else b""
     return {row.id: Stored(row.task, _unpack_no_room(row.no_room), receipt) for row in rows}
@@ -143,7 +143,7 @@ def _unpack_no_room(packed: bytes | None) -> tuple[int, ...]:
 
 
 def tasks_of(db: sa.Connection, ids: Collection[bytes]) -> dict[bytes, int]:
-    """For those of `ids` that are stored."""
+    """Return the task of each of these entries that is stored."""
     query = sa.select(entries.c.id, entries.c.task).where(entries.c.id.in_(ids))
     return dict(db.execute(query).all())
 
@@ -154,7 +154,7 @@ def usage_of(db: sa.Connection, families: Sequence[str]) -> StorageUsage:
 
 
 def open_task_within_quota(db: sa.Connection, family: str, quota: int) -> int:
-    """The task that takes entries. Refuses a family that has stored its share."""
+    """Return the task that takes entries, or refuse a family that has stored its share."""
     found = usage_of(db, [family])
     found.require_room(family, quota)
     return found.task
@@ -181,7 +181,7 @@ def add(
 
 
 def add_all(db: sa.Connection, new: Sequence[NewEntry]) -> dict[bytes, Stored]:
-    """By id, each with its own receipt."""
+    """Store new entries, and return them by id, each with its own receipt."""
     if not new:
         return {}
     rows = [
@@ -204,7 +204,7 @@ def count(db: sa.Connection, task: int) -> int:
 
 
 def last_arrival(db: sa.Connection, open_task: int) -> int:
-    """A number that changes with each entry of the open task, or 0 if it has none.
+    """Return a number that changes with each entry of the open task, or 0 if it has none.
 
     Unlike `count`, it costs the same however many there are.
     """
@@ -213,6 +213,6 @@ def last_arrival(db: sa.Connection, open_task: int) -> int:
 
 
 def new_views(db: sa.Connection, since: int, before: int) -> int:
-    """What devices contributed to the tasks `since` to `before` - 1."""
+    """Count the views that devices contributed to the tasks `since` to `before` - 1."""
     tasks = entries.c.task >= since, entries.c.task < before
     return int(db.scalar(sa.select(sa.func.sum(entries.c.views)).where(*tasks)) or 0)

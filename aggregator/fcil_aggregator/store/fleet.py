@@ -42,7 +42,7 @@ class HeldBack(enum.StrEnum):
 class FleetRow(msgspec.Struct, frozen=True):
     format: int
     revision: int
-    """Every write transaction raises this first, which makes it the only writer."""
+    """A counter that every write transaction raises first, which makes it the only writer."""
     method: str
     transform: Transform
     extractor: str | None
@@ -54,13 +54,13 @@ class FleetRow(msgspec.Struct, frozen=True):
     task: int
     """The task that contributions go into."""
     held: bool
-    """Whether an operator holds that task open."""
+    """Whether an operator holds the current task open."""
     ledger_version: int
-    """Changes with each edit that calls for a new head, though no task has closed."""
+    """A value that changes with each edit that calls for a new head without a closed task."""
     removals: int
-    """Changes whenever a kept group leaves its class."""
+    """A value that changes whenever a kept group leaves its class."""
     edition: int
-    """Changes whenever a device's `Standing` may have."""
+    """A value that changes whenever a device's `Standing` may have."""
     summed: int
     """The last ledger row that is in the running sums. Heads read no later one."""
     decided: int
@@ -82,7 +82,7 @@ class FleetRow(msgspec.Struct, frozen=True):
     directions: int | None = None
     """With an ε: the digest of the whitening, and the length of a whitened view."""
     column_names: tuple[str, ...] | None = None
-    """Of plain vectors, once an entry has given them."""
+    """The names of plain vectors' columns, once an entry has given them."""
 
     @property
     def is_masked(self) -> bool:
@@ -139,19 +139,22 @@ def update(db: sa.Connection, **values: Unpack[_Changes]) -> None:
 
 
 def new_stamp() -> int:
-    """For a column that says "this has changed". A counter would come round after a failover."""
+    """Return a random value for a column that says "this has changed".
+
+    A counter would come round after a failover.
+    """
     return 1 + secrets.randbelow(2**31 - 1)
 
 
 def close_task(db: sa.Connection) -> None:
-    """From now on, contributions go into the next task."""
+    """Close the open task. From now on, contributions go into the next."""
     task = read(db).task
     db.execute(sa.insert(schema.task_ends), {"task": task, "time": time.time()})
     update(db, task=task + 1, held=False)
 
 
 def first_task_after(db: sa.Connection, moment: float) -> int:
-    """Every task before this one had closed by `moment`, in seconds since 1970."""
+    """Return the first task that had not closed by `moment`, in seconds since 1970."""
     ends = schema.task_ends.c
     query = sa.select(ends.task).where(ends.time > moment).order_by(ends.time, ends.task)
     task: int | None = db.scalar(query.limit(1))
@@ -184,7 +187,7 @@ def set_secret(db: sa.Connection, name: str, value: bytes) -> None:
 
 
 def describe(data: bytes) -> ExtractorFile:
-    """Raises ExtractorError for a file that no device could be offered."""
+    """Describe an extractor file. Raises ExtractorError if no device could be offered it."""
     info = read_info(data)
     if info.dim > FEATURES or len(data) > MESSAGE_BYTES:
         raise ExtractorError(
@@ -195,7 +198,7 @@ def describe(data: bytes) -> ExtractorFile:
 
 
 def add_extractor(db: sa.Connection, file: ExtractorFile, data: bytes) -> None:
-    """Raises ExtractorError in a fleet of plain vectors."""
+    """Store an extractor file. Raises ExtractorError in a fleet of plain vectors."""
     files = extractors(db)
     if any(vector_name(known.space) for known in files.values()):
         raise ExtractorError(
@@ -221,7 +224,7 @@ def end_pairing(db: sa.Connection) -> None:
 
 
 def extractors(db: sa.Connection) -> dict[str, ExtractorFile]:
-    """The stored files by hash, oldest first."""
+    """Return the stored files by hash, oldest first."""
     query = sa.select(_files.sha256, _files.length, _files.space, _files.dim).order_by(_files.seq)
     return {row.sha256: ExtractorFile(*row) for row in db.execute(query)}
 

@@ -31,14 +31,17 @@ Spaces = tuple[tuple[str, int], ...]
 
 
 class LedgerState(enum.StrEnum):
-    """Heads read only kept groups. Every other state is a reason that the device is told."""
+    """The state of a group in the ledger.
+
+    Heads read only kept groups. Every other state is a reason that the device is told.
+    """
 
     KEPT = "kept"
     DISPUTED = "disputed"
     HARMFUL = "harmful"
     DROPPED = "dropped"
     EXPIRED = "expired"
-    """It is older than `max_age`."""
+    """The group is older than `max_age`."""
     BLOCKED = "blocked"
     REMOVED = "removed"
 
@@ -46,69 +49,78 @@ class LedgerState(enum.StrEnum):
 SET_ASIDE = (LedgerState.DISPUTED, LedgerState.HARMFUL)
 """The states that the aggregator gives to what looks wrong."""
 JUDGED = (LedgerState.KEPT, *SET_ASIDE)
-"""Those of the groups that it looks at."""
+"""The states of the groups that the aggregator judges."""
 IS_SET_ASIDE = ledger.c.state.in_(SET_ASIDE)
 IS_LEFT_OUT = ledger.c.state != sa.literal_column("'kept'")
-"""Spelt out, since a partial index serves only a query that repeats its condition."""
+"""The condition for a group that is left out.
+
+It is spelt out, since a partial index serves only a query that repeats its condition.
+"""
 
 
 class LedgerGroup(NamedTuple):
     """A row of the ledger, and its means."""
 
     family: str
-    """Its device and that one's clones, any of which may amend it by `id`."""
+    """The group's device and that one's clones, any of which may amend the group by `id`."""
     id: bytes
     device: str
     task: int
     label: str = ""
-    """The key of the name that its device last gave it, which no merge changes."""
+    """The key of the name that the group's device last gave it, which no merge changes."""
     class_id: int = NO_CLASS
     state: str = LedgerState.KEPT
     accepted: bool = False
-    """The operator has vouched for it, so the aggregator never sets it aside."""
+    """Whether the operator has vouched for the group, so that it is never set aside."""
     looks_like: int = NO_CLASS
     revision: int = 0
     rank: int = 0
-    """A class's sample is its groups of lowest rank."""
+    """The group's rank. A class's sample is its groups of lowest rank."""
     views: int = 0
     images: int = 0
     guesses: bytes | None = None
     head_task: int = 0
-    """The last task of the head that was in force when it came, which `guesses` score."""
+    """The last task of the head in force when the group came, which `guesses` score."""
     is_ageless: bool = False
-    """The operator took it in after it had expired, so `max_age` no longer takes it."""
+    """Whether the operator took the group in after it expired, so that `max_age` spares it."""
     mark: int = 0
-    """The row of `marks` at which its device last had to be told of its state."""
+    """The row of `marks` at which the group's device last had to be told of its state."""
     space: str = ""
-    """The one that it was made in."""
+    """The space that the group was made in."""
     seq: int = 0
     means: Mapping[str, bytes] = MappingProxyType({})
-    """By space, as `pack_means` gives them."""
+    """The group's means by space, as `pack_means` gives them."""
 
     @property
     def mean(self) -> bytes:
-        """In the space that it was made in. It is empty once the group is removed."""
+        """The group's mean in the space that it was made in.
+
+        It is empty once the group is removed.
+        """
         return self.means.get(self.space, b"")
 
     @property
     def spaces(self) -> Spaces:
-        """Those of its means, with its own first."""
+        """The spaces of the group's means, with its own first."""
         others = sorted(self.means.keys() - {self.space})
         return tuple((space, _dim_of(self.means[space])) for space in (self.space, *others))
 
     @property
     def counts(self) -> bool:
-        """Whether it is part of a class that heads read."""
+        """Whether the group is part of a class that heads read."""
         return self.state == LedgerState.KEPT and self.class_id != NO_CLASS
 
 
 def rank_of(mean: bytes) -> int:
-    """A hash of the content, so that the same images give the same head in any fleet."""
+    """Return a hash of the mean, so that the same images give the same head in any fleet."""
     return zlib.crc32(mean) >> 1
 
 
 def pack_means(array: StoredArray) -> list[bytes]:
-    """[G, D] or [D] -> for each group, a letter and then float32, or (low, step) and codes."""
+    """Pack means [G, D] or [D] as bytes for each group.
+
+    Each is a letter and then float32, or (low, step) and codes.
+    """
     count = array.shape[0] if len(array.shape) == 2 else 1
     width = len(array.data) // count
     letter = _FLOATS if array.bits == 32 else _CODES
@@ -124,7 +136,7 @@ def _dim_of(packed: bytes) -> int:
 
 
 def unpack_means(packed: Sequence[bytes]) -> Floats:
-    """Means of one length -> [G, D]."""
+    """Unpack means of one length into an array [G, D]."""
     with decoding("mean"):
         is_codes = np.array([item.startswith(_CODES) for item in packed])
         if is_codes.any() and not is_codes.all():
@@ -136,7 +148,7 @@ def unpack_means(packed: Sequence[bytes]) -> Floats:
 
 
 def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[LedgerGroup]:
-    """`query` selects whole rows of the ledger."""
+    """Return the groups of `query`, which selects whole rows of the ledger, with their means."""
     rows = db.execute(query, parameters).all()
     found: dict[int, dict[str, bytes]] = {row[-1]: {} for row in rows}
     seqs = list(found)
@@ -150,7 +162,10 @@ def fetch(db: sa.Connection, query: sa.Select[Any], **parameters: object) -> lis
 
 
 def matching(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[LedgerGroup]:
-    """Any number of groups, a few at a time. They may be changed on the way."""
+    """Yield any number of matching groups, reading a few at a time.
+
+    They may be changed on the way.
+    """
     seqs = sorted(db.scalars(sa.select(ledger.c.seq).where(*conditions)))
     for start in range(0, len(seqs), _CHUNK):
         chunk = ledger.c.seq.in_(seqs[start : start + _CHUNK])
@@ -185,7 +200,10 @@ _NEXT_DEVICE = sa.select(sa.func.min(ledger.c.device)).where(
 
 
 class ClassReader(NamedTuple):
-    """Reads one class, up to the ledger row `summed`. Each call's cost follows its `count`."""
+    """A reader of one class, up to the ledger row `summed`.
+
+    Each call's cost follows its `count`.
+    """
 
     db: sa.Connection
     class_id: int
@@ -198,7 +216,10 @@ class ClassReader(NamedTuple):
         return self._fetch(_NEWEST, count=count)
 
     def oldest(self, count: int) -> list[LedgerGroup]:
-        """Of those that are judged. Each kind is asked for apart, so that an index serves it."""
+        """Return the oldest `count` of the class's groups that are judged.
+
+        Each kind is asked for apart, so that an index serves it.
+        """
         found = [
             group
             for state, is_ageless in product(JUDGED, (False, True))
@@ -207,7 +228,7 @@ class ClassReader(NamedTuple):
         return sorted(found, key=lambda group: group.seq)[:count]
 
     def of_each_device(self, devices: int, count: int) -> list[LedgerGroup]:
-        """The `count` groups of lowest rank of each of so many devices."""
+        """Return the `count` groups of lowest rank of each of so many devices."""
         found, device = [], ""
         for _ in range(devices):
             device = self.db.scalar(_NEXT_DEVICE, {"class_id": self.class_id, "after": device})

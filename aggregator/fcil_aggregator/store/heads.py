@@ -34,13 +34,13 @@ class HeadRow(NamedTuple):
 
 
 def rows(db: sa.Connection) -> list[HeadRow]:
-    """Newest first."""
+    """Return the kept heads, newest first."""
     query = sa.select(*(heads.c[field] for field in HeadRow._fields))
     return [HeadRow(*row) for row in db.execute(query.order_by(heads.c.version.desc()))]
 
 
 def task_in_force(db: sa.Connection) -> int | None:
-    """The last task that the head in force was made from. None if there is no head."""
+    """Return the last task that the head in force was made from. None if there is no head."""
     tasks: int | None = db.scalar(_TASKS_IN_FORCE)
     return None if tasks is None else tasks - 1
 
@@ -81,7 +81,7 @@ def add(
 
 
 def restore(db: sa.Connection, old: HeadRow, now: float) -> HeadRow:
-    """A copy of a kept head, with only the classes that the fleet still has, as now named."""
+    """Store a copy of a kept head, with only the classes that the fleet still has, as now named."""
     head = load(db, old.tag)
     assert head is not None
     names = classes.names_for_heads(db)
@@ -89,7 +89,10 @@ def restore(db: sa.Connection, old: HeadRow, now: float) -> HeadRow:
 
 
 def follow_classes(db: sa.Connection, now: float) -> None:
-    """For a head in force that no new one will replace: rename and remove classes in it too."""
+    """Rename and remove classes in the head in force too.
+
+    This is for a head that no new one will replace.
+    """
     tag, names = fleet.read(db).head, classes.names_for_heads(db)
     head = load(db, tag)
     if head and any(names.get(c.id) != c.name for c in head.classes):
@@ -111,7 +114,7 @@ def _pack(residual: Residual) -> bytes:
 
 
 def extend(db: sa.Connection, tag: int, residual: Residual | None, tasks: int) -> None:
-    """The head stands for the tasks before `tasks` too, since they would not have changed it."""
+    """Have a head stand for the tasks before `tasks` too, as they would not have changed it."""
     values = {"residual": residual and _pack(residual), "tasks": tasks}
     db.execute(sa.update(heads).where(heads.c.tag == tag).values(values))
 
@@ -130,7 +133,10 @@ def thin_out(db: sa.Connection) -> None:
 
 
 def worth_keeping(created: Sequence[float]) -> set[int]:
-    """Positions in a list of times, newest first. Only periods that have a head are counted."""
+    """Return the positions of the heads to keep, in a list of times that is newest first.
+
+    Only periods that have a head are counted.
+    """
     kept = set(range(min(len(created), _NEWEST_KEPT)))
     for seconds, count in _PERIODS_KEPT.items():
         last_of_period: dict[float, int] = {}

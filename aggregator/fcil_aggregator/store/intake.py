@@ -54,12 +54,12 @@ class Written(NamedTuple):
 
 
 class Keeper(Protocol[_M_contra]):
-    """Stores one kind of entry, in one transaction."""
+    """A keeper that stores one kind of entry, in one transaction."""
 
     def find(self, wanted: Sequence[GroupKey]) -> dict[GroupKey, Present]: ...
 
     def prepare(self, messages: Sequence[_M_contra]) -> None:
-        """Read at once what `add` will need for these."""
+        """Read at once what `add` will need for these messages."""
 
     def add(
         self, sender: Sender, task: int, message: _M_contra, new: set[bytes], room: Room
@@ -79,7 +79,7 @@ class Keeper(Protocol[_M_contra]):
 
 
 def adding(keeper_for: Callable[[sa.Connection], Keeper[_M]]) -> Batched[Ack, Sender, _M, Quotas]:
-    """The job that takes in entries of new groups or pieces."""
+    """Return the job that takes in entries of new groups or pieces."""
 
     def together(
         db: sa.Connection, calls: Sequence[tuple[Sender, _M, Quotas]]
@@ -92,7 +92,7 @@ def adding(keeper_for: Callable[[sa.Connection], Keeper[_M]]) -> Batched[Ack, Se
 def _add_all(
     db: sa.Connection, keeper: Keeper[_M], calls: Sequence[tuple[Sender, _M, Quotas]]
 ) -> list[Ack | RefusedError]:
-    """As if one after another, but with all reading before and all writing after."""
+    """Take entries in as if one after another, but with all reading first and all writing last."""
     offered = [(sender.family, message) for sender, message, _ in calls]
     messages = [message for _, message in offered]
     gaps = entries.unknown_receipts(db, (message.receipt for message in messages))
@@ -142,7 +142,10 @@ def _add_all(
 
 
 def _is_new(present: Present | None, message: Contribute | Pool) -> bool:
-    """After a restore, a group may come in two entries. It counts once."""
+    """Return whether a group is new to the ledger.
+
+    After a restore, a group may come in two entries. It counts once.
+    """
     return present is None or (present.is_removed and message.revision > present.revision)
 
 
@@ -185,7 +188,10 @@ def amend(
 
 
 def _needs_its_vector(change: Change, present: Present | None) -> bool:
-    """What was removed stays out under the name that it had then."""
+    """Return whether a change needs a vector that the store lacks.
+
+    What was removed stays out under the name that it had then.
+    """
     if change.name is None:
         return False
     return present is None or (present.is_removed and present.label != name_key(change.name))

@@ -30,12 +30,15 @@ from fcil_proto.names import name_key
 from fcil_proto.stored.records import StoredArray
 
 _MOST_SPACES = 8
-"""A group keeps its means in at most this many, which bounds what reading it costs."""
+"""The most spaces in which a group keeps means, which bounds what reading it costs."""
 _IS_MARKED = ledger.c.mark > sa.literal_column("0")
-"""Spelt out, since a partial index serves only a query that repeats its condition."""
+"""The condition for a group that has a mark.
+
+It is spelt out, since a partial index serves only a query that repeats its condition.
+"""
 
 LeftOutIds = defaultdict[tuple[str, int], list[bytes]]
-"""By the reason, and by the class that they look like."""
+"""The ids of groups that are left out, by the reason and by the class that they look like."""
 
 
 class GroupKeeper:
@@ -144,7 +147,10 @@ def _new_groups(
 
 
 def _guesses(pairs: Sequence[int], guessed: Sequence[str], known: dict[str, Name]) -> bytes | None:
-    """(name id, count) pairs. A name's id follows its class through renames and merges."""
+    """Pack a group's guesses as (name id, count) pairs.
+
+    A name's id follows its class through renames and merges.
+    """
     stored = [
         (name.id, count)
         for position, count in zip(pairs[::2], pairs[1::2], strict=True)
@@ -165,7 +171,7 @@ def _changed(
 
 
 def standing(db: sa.Connection, family: str, review: Review) -> Standing:
-    """What the operator and the aggregator have made of a family's groups."""
+    """Return what the operator and the aggregator have made of a family's groups."""
     since = marks.number_of(db, review.since)
     ids: LeftOutIds = defaultdict(list)
     for group_id, verdict in verdicts(db, family, since).items():
@@ -179,7 +185,7 @@ def standing(db: sa.Connection, family: str, review: Review) -> Standing:
 
 
 def verdicts(db: sa.Connection, family: str, since: int) -> dict[bytes, tuple[str, int]]:
-    """By id, why each of a family's groups is left out, and the class that it looks like.
+    """Return by id why each of a family's groups is left out, and the class that it looks like.
 
     After the mark `since`, what was dropped, expired or blocked is listed only if it has changed,
     since that piles up with the years. A group that is kept again has an empty reason.

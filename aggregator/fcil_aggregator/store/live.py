@@ -17,7 +17,10 @@ class LiveSnapshot:
         self._reads_begun = 0
 
     async def refresh(self) -> FleetSnapshot:
-        """A snapshot that was taken after this call. Callers that wait together share one."""
+        """Return a snapshot that was taken after this call.
+
+        Callers that wait together share one.
+        """
         begun = self._reads_begun
         async with self._reading:
             if self._reads_begun == begun:

@@ -28,7 +28,7 @@ def post(db: sa.Connection, process: str, device: str, content: bytes) -> int:
 
 
 def unanswered(db: sa.Connection, addresses: list[str]) -> dict[int, str]:
-    """The address of each request that awaits an answer, by id."""
+    """Return the address of each request that awaits an answer, by id."""
     return dict(db.execute(_UNANSWERED, {"addresses": addresses}).all())
 
 
@@ -43,7 +43,7 @@ def answer(db: sa.Connection, request_id: int, reply: bytes) -> None:
 
 
 def reply_to(db: sa.Connection, request_id: int) -> bytes | None:
-    """None while the answer is awaited, and empty if none will come."""
+    """Return a request's reply: None while it is awaited, and empty if none will come."""
     row = db.execute(sa.select(mail.c.reply).where(mail.c.id == request_id)).first()
     return row.reply if row else b""
 

@@ -20,7 +20,7 @@ class _MapArrays(msgspec.Struct):
 
 
 class Route(NamedTuple):
-    """new = old @ matrix + offset, with the greatest uncertainty of a map on the way."""
+    """A map new = old @ matrix + offset, with the greatest uncertainty of a map on the way."""
 
     matrix: Floats
     offset: Floats
@@ -43,7 +43,7 @@ def edges(db: sa.Connection) -> list[tuple[str, str]]:
 
 
 def routes(db: sa.Connection, target: str) -> dict[str, list[str]]:
-    """For each space that can reach `target`, the shortest way there, both ends included."""
+    """Return the shortest way to `target` from each space that reaches it, both ends included."""
     found, queue, steps = {target: [target]}, deque([target]), edges(db)
     while queue:
         reached = queue.popleft()
@@ -55,7 +55,7 @@ def routes(db: sa.Connection, target: str) -> dict[str, list[str]]:
 
 
 def route(db: sa.Connection, source: str, target: str) -> Route:
-    """All the maps on the way from `source` to `target`, as one."""
+    """Return all the maps on the way from `source` to `target`, as one."""
     whole, *steps = (_load(db, *pair) for pair in pairwise(routes(db, target)[source]))
     for step in steps:
         uncertainty = max(whole.uncertainty, step.uncertainty)

@@ -12,7 +12,7 @@ from fcil_aggregator.store.schema import marks
 
 _SEQ_BYTES = _NONCE_BYTES = 5
 _KEPT_MARKS = 100_000
-"""A device whose mark is older is told everything."""
+"""The most marks that are kept. A device whose mark is older is told everything."""
 
 
 def add(db: sa.Connection) -> int:
@@ -30,7 +30,7 @@ def newest(db: sa.Connection) -> bytes:
 
 
 def number_of(db: sa.Connection, mark: bytes) -> int:
-    """0 for a mark that the store does not have."""
+    """Return a mark's number, or 0 for a mark that the store does not have."""
     seq = int.from_bytes(mark[:_SEQ_BYTES])
     nonce = db.scalar(sa.select(marks.c.nonce).where(marks.c.seq == seq))
     return seq if nonce == mark[_SEQ_BYTES:] else 0

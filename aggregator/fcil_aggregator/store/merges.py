@@ -15,7 +15,10 @@ _REMEMBERED = "id", "name", "founder", "first_task"
 
 
 def merge(db: sa.Connection, source: int, target: int) -> None:
-    """Groups that were set aside for looking like the other class are in use again."""
+    """Merge the class `source` into `target`.
+
+    Groups that were set aside for looking like the other class are in use again.
+    """
     if source == target:
         raise InputError("Those two names are one class already.")
 

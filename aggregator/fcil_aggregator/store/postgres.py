@@ -20,7 +20,10 @@ AND wait_event = 'ClientRead' AND state_change < now() - %(idle)s::interval
 
 
 class _TimedConnection(psycopg.Connection[Any]):
-    """TCP keepalives miss a server that has hung behind a live kernel or proxy."""
+    """A connection that gives up on a silent server.
+
+    TCP keepalives miss a server that has hung behind a live kernel or proxy.
+    """
 
     silence: float
 
@@ -28,7 +31,10 @@ class _TimedConnection(psycopg.Connection[Any]):
         return super().wait(self._until_silent(gen), *arguments, **options)
 
     def _until_silent(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg resumes an operation ten times a second, with 0 if its socket is not ready."""
+        """Run an operation, and fail it if the server stays silent for too long.
+
+        psycopg resumes an operation ten times a second, with 0 if its socket is not ready.
+        """
         heard = time.monotonic()
         try:
             wanted = next(operation)
@@ -44,7 +50,10 @@ class _TimedConnection(psycopg.Connection[Any]):
 
 
 def connector(url: str, silence: float) -> Callable[[], _TimedConnection]:
-    """libpq reads the URL, so its options and several hosts mean what its documents say."""
+    """Return a function that connects to `url`.
+
+    libpq reads the URL, so its options and several hosts mean what its documents say.
+    """
     try:
         given: dict[str, Any] = conninfo_to_dict(url)
     except psycopg.ProgrammingError:

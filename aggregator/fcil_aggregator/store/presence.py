@@ -20,7 +20,10 @@ EXCLUDED_SECONDS = 3600.0
 """A device that has missed `MISSES_ALLOWED` rounds in a row is not asked for this long."""
 
 _IS_ONLINE = devices.c.node > ""
-"""As a range, so that the index passes over the devices that are asleep."""
+"""The condition for a device that is online.
+
+It is a range, so that the index passes over the devices that are asleep.
+"""
 _SET_READY = CHANGE.where(sa.bindparam("task") <= sa.select(schema.fleet.c.task).scalar_subquery())
 _SET_OFFLINE = CHANGE.where(devices.c.token == sa.bindparam("old"))
 _ADD_BYTES = CHANGE.values(
@@ -95,14 +98,16 @@ def record_round(
 
 
 def count(db: sa.Connection, task: int) -> tuple[int, int]:
-    """How many devices are online, and how many of them have sent all they have for `task`."""
+    """Count the devices that are online, and those that have sent all they have for `task`."""
     ready = sa.func.count().filter(devices.c.ready == task)
     online, done = db.execute(sa.select(sa.func.count(), ready).where(_IS_ONLINE)).one()
     return online, done
 
 
 def volunteers(db: sa.Connection, since: int | None) -> list[Volunteer]:
-    """Online devices with features from task `since` on or, with None, with a network trainer.
+    """Return the online devices with features from task `since` on.
+
+    With None, return those with a network trainer.
 
     One with groups of those tasks that are left out would bring them back in through its update.
     """

@@ -25,7 +25,7 @@ class GroupScore(NamedTuple):
 
 
 def newest(db: sa.Connection) -> list[GroupScore]:
-    """Of the kept and the set-aside groups of closed tasks, newest first."""
+    """Return the scores of the kept and the set-aside groups of closed tasks, newest first."""
     registry, class_of = classes.rows(db), classes.ids_by_name_id(db)
     columns = ledger.c["task", "head_task", "device", "class_id", "state", "space", "guesses"]
     query = sa.select(*columns).where(

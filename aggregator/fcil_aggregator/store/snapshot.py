@@ -25,7 +25,7 @@ class Offer:
     dims: dict[str, int]
     """The feature size of every space that the fleet has used or prepared for."""
     head: Head | None
-    """The one in force."""
+    """The head in force."""
     directions: int | None = field(default=None, kw_only=True)
     """With an ε, the length of a whitened view."""
 
@@ -37,7 +37,7 @@ class FleetSnapshot(Offer):
 
 
 def plan_for(name: str, transform: Transform, settings: Settings) -> Plan:
-    """For a method, and with no extractor yet."""
+    """Return the plan for a method, with no extractor yet."""
     method = method_named(name)
     groups = settings.groups or method.groups
     return Plan(name, transform, groups, method.bits, method.has_rounds, settings.heartbeat)

@@ -19,13 +19,13 @@ from fcil_proto.files import private_folder, write_atomically
 FILE_NAME = "aggregator.db"
 _URL_FILE = "database-url"
 _UNFINISHED_FILE = "unfinished"
-"""Names the command that is putting a fleet into the folder, until it has."""
+"""The file that names the command that is putting a fleet into the folder, until it has."""
 _SIGNS_OF_A_FLEET = (FILE_NAME, _URL_FILE, "server.pem", "monitor-port")
 _SERVING_PATIENCE, _COMMAND_PATIENCE = 10.0, 600.0
 
 
 def open_fleet(state: Path) -> Database:
-    """The database of an existing fleet, which may be serving, migrated if it is older."""
+    """Open the database of an existing fleet, which may be serving, migrated if it is older."""
     if not ((state / FILE_NAME).exists() or (state / _URL_FILE).exists()):
         raise StateError(
             f"{state} holds no fleet. Check --state, or start one with `aggregator serve`."
@@ -49,7 +49,7 @@ def open_fleet(state: Path) -> Database:
 def preparing(
     state: Path, url: str | None, command: Literal["serve", "restore"]
 ) -> Iterator[sa.Connection]:
-    """A transaction in which the tables exist, for a command that may have to fill them.
+    """Open a transaction in which the tables exist, for a command that may have to fill them.
 
     The caller holds `exclusive`. A folder that has lost its fleet is only for `restore`.
     """
@@ -77,7 +77,10 @@ def preparing(
 
 
 def open_for_serving(state: Path) -> Database:
-    """After `preparing`. It gives up on a silent database soon, and connects again."""
+    """Open the database for serving, after `preparing`.
+
+    It gives up on a silent database soon, and connects again.
+    """
     return _connect(state, None, _SERVING_PATIENCE)
 
 

@@ -20,7 +20,7 @@ _CATCH_UP_GROUPS = 512
 
 
 class GroupKind(NamedTuple):
-    """Groups of one kind can be added up."""
+    """A kind of group. Groups of one kind can be added up."""
 
     class_id: int
     spaces: Spaces
@@ -69,7 +69,7 @@ def add(db: sa.Connection, added: Iterable[LedgerGroup], taken: Iterable[LedgerG
 def _read(
     db: sa.Connection, condition: sa.ColumnElement[bool]
 ) -> dict[GroupKind, tuple[int, Ints]]:
-    """The views and the sum of each kind."""
+    """Return the views and the sum of each kind."""
     found = {}
     for row in db.execute(sa.select(sums).where(condition)):
         spaces = _decode_spaces(row.spaces)
@@ -85,7 +85,7 @@ def _decode_spaces(text: str) -> Spaces:
 
 
 def catch_up(db: sa.Connection, before: int) -> bool:
-    """Sum some more groups of the tasks before `before`. True once none is left."""
+    """Sum some more groups of the tasks before `before`. Return True once none is left."""
     query = sa.select(ledger).where(ledger.c.seq > fleet.read(db).summed)
     later = groups.fetch(db, query.order_by(ledger.c.seq).limit(_CATCH_UP_GROUPS))
     closed = [group for group in later if group.task < before]
@@ -107,11 +107,11 @@ def totals(db: sa.Connection, class_id: int) -> list[KindTotal]:
 
 
 def classes_outside(db: sa.Connection, space: str) -> set[int]:
-    """The classes with a kept group that has no mean in `space`, so that a map must carry it."""
+    """Return the classes with a kept group that has no mean in `space`, and so needs a map."""
     rows = db.execute(sa.select(sums.c.class_id, sums.c.spaces))
     return {class_id for class_id, spaces in rows if space not in dict(_decode_spaces(spaces))}
 
 
 def count_classes(db: sa.Connection) -> int:
-    """How many classes have a kept group that is summed."""
+    """Return how many classes have a kept group that is summed."""
     return db.execute(sa.select(sa.func.count(sums.c.class_id.distinct()))).scalar_one()

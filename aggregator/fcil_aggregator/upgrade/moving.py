@@ -20,7 +20,7 @@ _WORTH_REFITTING = 0.9
 
 
 def begin(db: sa.Connection, data: bytes, *, refine: bool = True) -> bool:
-    """Offer an extractor to the devices. True if it needs no calibration, and is now in use.
+    """Offer an extractor to the devices. Return True if it needs no calibration, and is now in use.
 
     With `refine`, devices go on pairing after the move, until the map is about as good as it gets.
     """
@@ -56,7 +56,7 @@ def _require_no_pin(row: fleet.FleetRow) -> None:
 
 
 def _can_move(db: sa.Connection, row: fleet.FleetRow, space: str) -> bool:
-    """Whether all that is in the ledger, or may be waiting on a device, can be taken there."""
+    """Return whether all that is in the ledger, or may wait on a device, can reach `space`."""
     in_use = ledger.spaces(db)
     if row.extractor and access.may_be_in_use(db, row.extractor):
         in_use.add(fleet.extractors(db)[row.extractor].space)
@@ -121,7 +121,7 @@ def advance(database: Database) -> None:
 
 
 def awaited_space(db: sa.Connection) -> str | None:
-    """The space that the fleet is moving to, if it has not moved yet."""
+    """Return the space that the fleet is moving to, if it has not moved yet."""
     row = fleet.read(db)
     is_waiting = row.upgrade and row.stage is not UpgradeStage.REFINE
     return fleet.extractors(db)[row.upgrade or ""].space if is_waiting else None
@@ -132,7 +132,10 @@ def _grounds(row: fleet.FleetRow) -> tuple[object, ...]:
 
 
 def refit(db: sa.Connection) -> bool:
-    """Fit every map again from what the ledger now holds. False if one had to stay as it was."""
+    """Fit every map again from what the ledger now holds.
+
+    Return False if one had to stay as it was.
+    """
     is_whole, file = True, fleet.extractors(db).get(fleet.read(db).extractor or "")
     needs_map = bool(file and sums.classes_outside(db, file.space))
     for source, target in maps.edges(db):

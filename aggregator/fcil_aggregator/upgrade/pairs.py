@@ -37,7 +37,10 @@ class Fit(NamedTuple):
 
 
 def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
-    """A fair sample of the kept groups that heads read. None if there are none."""
+    """Return a fair sample of the kept groups that heads read.
+
+    The result is None if there are none.
+    """
     dims = {file.space: file.dim for file in fleet.extractors(db).values()}
     both = {(space, dims[space]) for space in (source, target)}
     names = {row.id: row.name for row in classes.rows(db).values()}
@@ -70,7 +73,10 @@ def read(db: sa.Connection, source: str, target: str) -> Pairs | None:
 
 
 def fit(pairs: Pairs, *, must_be_sound: bool) -> Fit:
-    """Unless they `must_be_sound`, there are always maps, however rough."""
+    """Fit the maps there and back.
+
+    Unless they `must_be_sound`, there are always maps, however rough.
+    """
     source, target, sizes, labels, devices, tasks, least_classes = pairs
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label).tolist()

@@ -1,4 +1,4 @@
-"""Run by Alembic, inside the transaction that `state_folder.migrate` has opened."""
+"""The script that Alembic runs, inside the transaction that `state_folder.migrate` has opened."""
 
 from alembic import context
 

@@ -1,4 +1,7 @@
-"""From format 1: a row for each group, entries with receipts, and heads as stored records."""
+"""The migration from format 1.
+
+It brings a row for each group, entries with receipts, and heads as stored records.
+"""
 
 import io
 import secrets
@@ -57,7 +60,7 @@ def _add(table: str, **columns: tuple[Any, str]) -> None:
 
 
 def _pages(db: sa.Connection, table: str, key: str) -> Iterator[list[sa.Row[Any]]]:
-    """A table's rows, a few at a time, so that memory does not grow with the fleet."""
+    """Yield a table's rows, a few at a time, so that memory does not grow with the fleet."""
     page = db.execute(sa.text(f"SELECT * FROM {table} ORDER BY {key} LIMIT {_ROWS}")).all()
     later = sa.text(f"SELECT * FROM {table} WHERE {key} > :last ORDER BY {key} LIMIT {_ROWS}")
     while page:
@@ -226,7 +229,7 @@ def _groups(row: sa.Row[Any], family: str) -> Iterator[dict[str, Any]]:
 
 
 def _packed(means: format_1.Format1Array) -> list[bytes]:
-    """Each row as format 2 stores it: "f" and float32, or "q", its range and its codes."""
+    """Return each row as format 2 stores it: "f" and float32, or "q", its range and its codes."""
     stored, rows = means.stored(), means.shape[0]
     letter, width = b"f" if stored.bits == 32 else b"q", len(stored.data) // rows
     return [
@@ -265,7 +268,7 @@ def _migrate_fleet_and_heads(db: sa.Connection) -> None:
 
 
 def _migrate_heads(db: sa.Connection) -> None:
-    """The table is made anew, since SQLite drops a column only from 3.35 on."""
+    """Migrate the heads. The table is made anew, since SQLite drops a column only from 3.35 on."""
     old = db.execute(sa.text("SELECT * FROM heads ORDER BY version")).all()
     op.drop_table("heads")
     heads = op.create_table(

@@ -1,4 +1,4 @@
-"""From format 2: the pieces, the helper and the ε of a masked fleet."""
+"""The migration from format 2: the pieces, the helper and the ε of a masked fleet."""
 
 import sqlalchemy as sa
 from alembic import op

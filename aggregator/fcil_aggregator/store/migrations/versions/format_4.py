@@ -1,4 +1,7 @@
-"""From format 3: means by space, each group's label and scored head, splits, ages and blocks."""
+"""The migration from format 3.
+
+It brings means by space, each group's label and scored head, splits, ages and blocks.
+"""
 
 import json
 import time
@@ -61,7 +64,7 @@ def _move_means() -> None:
 
 
 def _remake_ledger(db: sa.Connection) -> None:
-    """It is made anew, since SQLite drops a column only from 3.35 on."""
+    """Make the ledger's table anew, since SQLite drops a column only from 3.35 on."""
     op.execute(f"CREATE TABLE old_ledger AS SELECT {_KEPT} FROM ledger")
     op.drop_table("ledger")
     op.create_table(
@@ -113,7 +116,7 @@ def _remake_sums(db: sa.Connection) -> None:
 
 
 def _extend_pieces() -> None:
-    """The helper is to inspect each waiting piece, and to get a copy of each batch."""
+    """Extend the tables for the helper to inspect each waiting piece and get each batch's copy."""
     op.add_column("pieces", sa.Column("kind", sa.LargeBinary))
     for name, kind in ("floor", sa.Integer()), ("mark", sa.BigInteger()):
         op.add_column("pieces", sa.Column(name, kind, nullable=False, server_default="0"))
@@ -138,7 +141,10 @@ def _extend_pieces() -> None:
 
 
 def _add_ages_and_blocks(db: sa.Connection) -> None:
-    """Nothing says when the earlier tasks closed, so their age counts from now."""
+    """Add the tables of blocks and of the times at which tasks closed.
+
+    Nothing says when the earlier tasks closed, so their age counts from now.
+    """
     op.create_table(
         "blocks", sa.Column("key", sa.Text, primary_key=True), *_required(sa.Text, "name")
     )
