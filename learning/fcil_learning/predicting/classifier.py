@@ -19,7 +19,7 @@ _DOUBTED_ODDS, _DOUBTED_ODDS_EACH = 10, 5
 class that might be so by chance. On validation splits that doubts 1% to 2% of right labels."""
 _PAGE = 256
 _FEW_FEATURES = 8
-"""Up to this many are multiplied without BLAS, whose threads cost more than they save."""
+"""Up to this many features are multiplied without BLAS, whose threads cost more than they save."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Prediction:
     Attributes:
         label: The class that scores highest.
         score: The probability of `label`, given that the image is of some known class.
-        novelty: About how many standard deviations the image is from a typical member of it.
+        novelty: About how many standard deviations the image is from a typical member of `label`.
         top: The best labels with their scores, best first.
     """
 
@@ -46,7 +46,9 @@ class Prediction:
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """Probabilities are softmax(transform(features) @ weights.T + bias), over `names`.
+    """A linear head.
+
+    Its probabilities are softmax(transform(features) @ weights.T + bias), over `names`.
 
     It never changes, so it can be swapped for another while it is in use. Every method takes raw
     features [N, D], and needs at least one class.
@@ -55,28 +57,28 @@ class Classifier:
     transform: Transform
     names: list[str]
     weights: Floats
-    """[C, D]"""
+    """The weights [C, D]."""
     bias: Floats
-    """[C]"""
+    """The bias [C]."""
     prototypes: Floats
-    """[C, D]"""
+    """The prototypes [C, D]."""
     views: Floats
-    """[C]: the views behind each prototype."""
+    """The views [C] behind each prototype."""
     spread: Spread
     columns: Floats
-    """[D]: about 1 / each feature's deviation, up to a common factor."""
+    """About 1 / each feature's deviation [D], up to a common factor."""
     scaling: Scaling | None = None
-    """For plain vectors, which it standardises after the transform."""
+    """The scaling of plain vectors, which standardises them after the transform."""
 
     @classmethod
     def empty(cls, transform: Transform) -> "Classifier":
-        """With no classes."""
+        """Return a classifier with no classes."""
         rows, values = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
         return cls(transform, [], rows, values, rows, values, Spread(), values)
 
     @classmethod
     def of(cls, head: Head) -> "Classifier":
-        """The fleet's head as it is."""
+        """Return the fleet's head as it is."""
         spread = Spread(head.model.spread, head.model.variation)
         parts = head.weights, head.bias, head.prototypes, head.views, spread
         return cls(head.transform, head.names, *parts, head.columns, Scaling.of(head))
@@ -88,7 +90,7 @@ class Classifier:
     def predict(
         self, features: Floats, top: int = 5, classes: Iterable[str] | None = None
     ) -> list[Prediction]:
-        """A prediction for each feature, with its `top` best labels, among `classes` if given.
+        """Return each feature's prediction, with its `top` best labels, among `classes` if given.
 
         Raises InputError if `classes` is empty or names a class that is not known.
         """
@@ -107,14 +109,14 @@ class Classifier:
         return predictions
 
     def best(self, features: Floats) -> tuple[Ints, Floats]:
-        """Each feature's label as a place in `names` [N], and its score [N]."""
+        """Return each feature's label as a place in `names` [N], and its score [N]."""
         probabilities = softmax(self.logits(self._transformed(features)))
         return probabilities.argmax(axis=1), probabilities.max(axis=1)
 
     def doubted(self, features: Floats, labels: Sequence[str]) -> list[str | None]:
-        """For each feature, the class that it is far more like than its label's, or None.
+        """Return for each feature the class that it is far more like than its label's, or None.
 
-        Ask before learning them. A label that is not in `names` is never doubted.
+        Ask before learning the features. A label that is not in `names` is never doubted.
         """
         rows = [self.rows.get(name_key(label)) for label in labels]
         if all(row is None for row in rows):
@@ -131,7 +133,7 @@ class Classifier:
         return standardised(transform(features, self.transform), self.scaling)
 
     def logits(self, transformed: Floats) -> Floats:
-        """Transformed features [N, D] -> [N, C]."""
+        """Return the logits [N, C] of transformed features [N, D]."""
         if len(transformed) <= _FEW_FEATURES:
             logits: Floats = np.vecdot(transformed[:, None], self.weights) + self.bias
             return logits
@@ -144,14 +146,14 @@ class Classifier:
 
     @cached_property
     def limits(self) -> NoveltyLimits:
-        """Of what is taken for each class."""
+        """The limits on the novelty of what is taken for each class."""
         is_unit = self.transform == "sqrt-l2"
         return NoveltyLimits(
             self.prototypes, self.views, self.columns, self.spread, is_unit=is_unit
         )
 
     def distances(self, features: Floats) -> tuple[Floats, Floats]:
-        """Each feature's squared distance from the class that it is taken for; and the limits."""
+        """Return each feature's squared distance from its predicted class, and the limits."""
         transformed = self._transformed(features)
         rows = self.logits(transformed).argmax(axis=1)
         return self.limits.distances(transformed, rows), self.limits.limits[rows]

@@ -25,9 +25,12 @@ _BETWEEN_WEIGHT = 3.0
 _SITE_WEIGHT = 6.0
 """How far a class lies from its prototype here counts for this much more than other scatter."""
 _MIX_RIDGE = 0.12
-"""Of a view's spread, in writing a new prototype as a mix of the known ones."""
+"""The ridge, as a share of a view's spread, in writing a new prototype as a mix of known ones."""
 _HALF_BELIEVED_FRAMES = 10.0
-"""What that mix leaves over is half believed with this many frames: the rest may be noise."""
+"""The frames with which what the mix of prototypes leaves over is half believed.
+
+The rest may be noise.
+"""
 _NOISE_SHARE = 0.68
 """A prototype scores its own noise. A new class's bias makes up for this share of that."""
 _MOST_ANCHORS = 256
@@ -65,7 +68,9 @@ class Prior:
         known: Mapping[str, ViewsTotal],
         rows: Mapping[str, Floats],
     ) -> Classifier:
-        """With the views that the head `lacked`, and those here that it had, by `name_key`.
+        """Return the head fitted to the views that it `lacked`, and those here that it had.
+
+        Both are by `name_key`.
 
         `rows` are some transformed features [N, D] of each class, which show how its frames vary.
         """
@@ -107,14 +112,17 @@ class Prior:
         )
 
     def _change(self, weights: Floats, moves: Floats, scatter: Floats) -> Floats:
-        """To a discriminant's `weights` [C, D], if its means move and it gets `scatter` [K, D]."""
+        """Return the change to a discriminant's `weights` [C, D].
+
+        The change is that of its means moving, and of its getting `scatter` [K, D].
+        """
         unit = self._variance / self._spread / _PRIOR_ROWS
         covariance = Symmetric.of_rows(self._means[self._anchors]).times(self._between)
         divide = covariance.plus(scatter, unit).divider(np.full_like(moves[0], self._variance))
         return divide(moves - unit * (weights @ scatter.T) @ scatter)
 
     def _mix(self, means: Floats) -> Floats:
-        """[N, anchors]: each of `means` [N, D] as a sum of the known prototypes."""
+        """Write each of `means` [N, D] as a sum of the known prototypes, giving [N, anchors]."""
         anchors = self._means[self._anchors]
         if not len(means):
             return np.zeros((0, len(anchors)), np.float32)
@@ -123,7 +131,10 @@ class Prior:
         return np.linalg.solve(gram, anchors @ means.T).T.astype(np.float32)
 
     def _residuals(self, rows: Floats) -> Floats:
-        """All of one length, so that a still scene's faint changes of light count in full."""
+        """Return the rows' residuals, all scaled to one length.
+
+        So a still scene's faint changes of light count in full.
+        """
         residuals = (rows - rows.mean(axis=0)) * self._head.columns
         lengths = np.maximum(np.vecdot(residuals, residuals), 1e-12 * self._spread)
         scaled: Floats = residuals * np.sqrt(self._spread / lengths)[:, None]
@@ -132,7 +143,9 @@ class Prior:
     def _site_offsets(
         self, lacked: Mapping[str, ViewsTotal], known: Mapping[str, ViewsTotal]
     ) -> tuple[Floats, Floats]:
-        """Where classes lie here beside their prototypes, as rows of scatter; and log odds [C].
+        """Return where classes lie here beside their prototypes, and log odds [C].
+
+        The offsets are rows of scatter.
 
         A class that looks different here may look like another, and then what was taught wins.
         """
@@ -152,7 +165,9 @@ class Prior:
         return np.vstack(offsets), odds
 
     def _new_bias(self, weights: Floats, means: Floats, bias: Floats, noises: Floats) -> Floats:
-        """For the last N of `weights` and `means`: the boundary to the nearest classes is halfway.
+        """Return biases for the last N of `weights` and `means`.
+
+        They put the boundary to the nearest classes halfway.
 
         `noises` [N, 1] are the shares of a view's noise that the new rows have.
         """
@@ -172,7 +187,7 @@ class Prior:
 
 
 def _median(rows: Floats) -> Floats:
-    """Along the first axis. `np.median` would load a megabyte of modules."""
+    """Return the median along the first axis. `np.median` would load a megabyte of modules."""
     ordered = np.sort(rows, axis=0)
     middle: Floats = (ordered[len(rows) // 2] + ordered[(len(rows) - 1) // 2]) / 2
     return middle

@@ -61,15 +61,18 @@ class _OwnViews:
 
 @dataclass(frozen=True, eq=False)
 class OwnHead:
-    """Never changes. Make one with `solve`."""
+    """A device's own head, which never changes. Make one with `solve`."""
 
     _head: Classifier
     _prior: Prior | None
-    """None for a head of one class or none, which says nothing of how classes differ."""
+    """The prior, or None for a head of under two classes.
+
+    Such a head says nothing of how classes differ.
+    """
     _own: _OwnViews
     _scaling: Scaling | None
     _frames_left: float
-    """How many more may come through `plus`."""
+    """How many more frames may come through `plus`."""
 
     @classmethod
     def solve(
@@ -79,7 +82,7 @@ class OwnHead:
         taught: Callable[[], Iterable[TaughtRows]],
         scaling: Scaling | None = None,
     ) -> "OwnHead":
-        """From the fleet's head for this space, or None, and all that was taught in this space.
+        """Solve a head from the fleet's for this space, or None, and all that was taught in it.
 
         `taught` is called once or twice, and can read from the store. For plain vectors, `scaling`
         is the fleet's head's, if there is one.
@@ -97,7 +100,7 @@ class OwnHead:
         )
 
     def plus(self, taught: Iterable[TaughtRows]) -> "OwnHead":
-        """With newly learned frames."""
+        """Return the head with newly learned frames."""
         pages = list(_pages(taught, self._scaling))
         left = self._frames_left - sum(len(page.means) for page in pages)
         return replace(self, _own=self._own.plus(pages, self._head), _frames_left=left)
@@ -110,7 +113,10 @@ class OwnHead:
 
     @cached_property
     def classifier(self) -> Classifier:
-        """It has no `names` if there is neither a fleet's class nor a taught one."""
+        """The classifier to predict with.
+
+        It has no `names` if there is neither a fleet's class nor a taught one.
+        """
         head, own = self._head, self._own
         if self._prior and (own.lacked or own.known):
             head = self._prior.fitted(own.lacked, own.known, own.rows.by_class)
@@ -127,7 +133,7 @@ def _pages(taught: Iterable[TaughtRows], scaling: Scaling | None) -> Iterator[Ta
 
 
 def _solved_here(head: Classifier, pages: Iterable[TaughtRows]) -> tuple[Classifier, _OwnViews]:
-    """A head of `head`'s classes and the new ones, which lacks only how a view's frames vary."""
+    """Solve a head of `head`'s classes and the new ones. It lacks only how a view's frames vary."""
     lacked, known, repeats = RunningStatistics(), dict[str, ViewsTotal](), LatestRows()
     for page in pages:
         add_totals(known, [page.total()])

@@ -55,17 +55,17 @@ class TaughtRows:
     """
 
     name: str
-    """As the fleet calls the class now, after any rename or merge."""
+    """The fleet's present name for the class, after any rename or merge."""
     means: Floats
-    """[G, D]"""
+    """The rows' means [G, D]."""
     views: Floats
-    """[G]"""
+    """The views [G] in each row."""
     frames: Floats
-    """[G]"""
+    """The frames [G] in each row."""
     in_head: bool = False
     """Whether the fleet's head was built with these rows."""
     stands_for: float = 1.0
-    """If they are a sample, how many rows like it each one stands for."""
+    """If the rows are a sample, how many rows like it each one stands for."""
 
     def total(self) -> ViewsTotal:
         weights = self.views if self.views.any() else self.frames
@@ -74,7 +74,7 @@ class TaughtRows:
         return ViewsTotal(self.name, mean, views, frames, views - views / self.stands_for)
 
     def by_view(self) -> tuple[Floats, Floats]:
-        """The means [V, D] and views [V], with the sums of each view put together."""
+        """Return the means [V, D] and views [V], with the sums of each view put together."""
         means, views = (
             part[self.views > 0].astype(np.float32, copy=False) for part in (self.means, self.views)
         )
@@ -141,7 +141,10 @@ class RunningStatistics:
         add_totals(self.totals, [page])
 
     def statistics(self, classes: dict[str, ViewsTotal]) -> Statistics:
-        """With the prototypes of `classes`, which may know more views and more classes."""
+        """Return statistics with the prototypes of `classes`.
+
+        Those may know more views and more classes.
+        """
         means = np.array([total.mean for total in classes.values()], np.float32)
         sampled = [(row, key) for row, key in enumerate(classes) if key in self._samples]
         sampled = [(row, key) for row, key in sampled if len(self._samples[key][1]) > 1]
@@ -168,7 +171,7 @@ class RunningStatistics:
         )
 
     def _add_residuals(self, rows: Floats) -> None:
-        """They wait as rows until a whole matrix is the cheaper form."""
+        """Add residuals, which wait as rows until a whole matrix is the cheaper form."""
         self._residuals.append(rows)
         dim = rows.shape[1]
         if not is_low_rank(sum(map(len, self._residuals)), dim):
@@ -187,7 +190,7 @@ class RunningStatistics:
 
 
 def even_share(counts: list[int], room: int) -> int:
-    """The most that each may keep, if all that they keep is to fit into `room`."""
+    """Return the most that each may keep, if all that they keep is to fit into `room`."""
     for place, count in enumerate(sorted(counts)):
         share = room // (len(counts) - place)
         if count > share:

@@ -19,10 +19,16 @@ from fcil_proto.arrays import Floats, Ints
 from fcil_proto.errors import InputError
 
 UNKNOWN_ABOVE = 1.75
-"""In standard deviations. About 5% of known images are further: `unknown` in benchmarks/real.py."""
+"""The novelty above which an image is unknown, in standard deviations.
+
+About 5% of known images are further: `unknown` in benchmarks/real.py.
+"""
 _FEW_VIEWS = 3
 _SHARE_OF_THE_WAY = 0.5
-"""Of the squared distance to the nearest other class. Set by `people` in benchmarks/real.py."""
+"""A limit's share of the squared distance to the nearest other class.
+
+Set by `people` in benchmarks/real.py.
+"""
 _LEAST_SITE_VIEWS = 10
 _HALF_BELIEVED_VIEWS = 200
 """With this many views in all, the head's measure of each feature's deviation counts half."""
@@ -35,21 +41,22 @@ class Spread:
     usual: float = 0.0
     """A view's usual squared distance from its prototype, or 0 if that is not known."""
     variation: float = 0.0
-    """That distance's standard deviation, as a share of it, or 0 if that is not known."""
+    """The standard deviation of that squared distance, as a share of `usual`, or 0 if unknown."""
     scale: float = math.inf
-    """The extractor's: the usual squared distance between two unrelated images."""
+    """The extractor's scale: the usual squared distance between two unrelated images."""
     site_views: Mapping[int, ViewsTotal] = field(default_factory=dict)
     """What this device was taught, by the class's row."""
     site_frames: Mapping[int, Floats] = field(default_factory=dict)
-    """Some of those frames [N, D], if they are still kept."""
+    """Some of the frames [N, D] that this device was taught, if they are still kept."""
     calibration: float | None = None
     """One limit for all classes, as a multiple of a typical one: see `calibration_for`."""
 
 
 class NoveltyLimits:
-    """For prototypes [C, D] of `views` [C] each.
+    """The limits on novelty for prototypes [C, D] of `views` [C] each.
 
-    `columns` [D] are about 1 / each feature's deviation. `is_unit` if features have unit length.
+    `columns` [D] are about 1 / each feature's deviation. `is_unit` says whether features have unit
+    length.
     """
 
     def __init__(
@@ -59,14 +66,17 @@ class NoveltyLimits:
         self._is_unit = is_unit
         weights = columns ** (2 * float(views.sum() / (views.sum() + _HALF_BELIEVED_VIEWS)))
         self.weights: Floats = weights * np.mean(columns**-2) / np.mean(weights * columns**-2)
-        """[D]: of each feature's squared difference. They leave the usual distance as it is."""
+        """The weights [D] of each feature's squared difference.
+
+        They leave the usual distance as it is.
+        """
         # Chance alone varies a sum of so few squares by the second amount.
         self._variation = max(spread.variation or USUAL_VARIATION, math.sqrt(2 / len(columns)))
         self._margin = 1 + UNKNOWN_ABOVE * self._variation
 
     @cached_property
     def limits(self) -> Floats:
-        """[C]: the squared distance past which an image is unknown."""
+        """The squared distance [C] past which an image is unknown."""
         spread, views = self._spread, self._views
         if spread.calibration is not None:
             return np.full(len(views), spread.calibration * self._typical_limit, np.float32)
@@ -95,12 +105,15 @@ class NoveltyLimits:
         return typical if 0 < typical < math.inf else 1.0
 
     def _reach(self, row: int) -> float:
-        """A share of the way to the nearest other class, or to an unrelated image."""
+        """Return a share of the way to the nearest other class, or to an unrelated image."""
         others = np.delete(self.distances(self._prototypes, row), row)
         return _SHARE_OF_THE_WAY * float(others.min(initial=self._spread.scale))
 
     def _site_limit(self) -> float:
-        """From how far a typical class's views lie from its prototype here. 0 with few views."""
+        """Return a limit from how far a typical class's views lie from its prototype here.
+
+        It is 0 with few views.
+        """
         usual, held_out, all_views = self._spread.usual, [], 0.0
         for row, taught in self._spread.site_views.items():
             if taught.views >= 1 and (views := self._views[row]) >= _FEW_VIEWS:
@@ -117,18 +130,21 @@ class NoveltyLimits:
         return typical + UNKNOWN_ABOVE * math.hypot(self._variation * usual, between_classes)
 
     def distances(self, features: Floats, rows: Ints | int) -> Floats:
-        """Of transformed features [N, D] from the prototypes `rows` [N] -> [N]."""
+        """Return the squared distances [N] of transformed features [N, D] from prototypes.
+
+        `rows` [N] says which prototype each is measured from.
+        """
         distances: Floats = np.vecdot(np.square(features - self._prototypes[rows]), self.weights)
         return distances
 
     def novelties(self, features: Floats, rows: Ints) -> Floats:
-        """As `distances`, but in standard deviations from a typical member of the class."""
+        """Return what `distances` does, but in standard deviations from a typical class member."""
         excess = self.distances(features, rows) / self.limits[rows] - 1
         novelties: Floats = UNKNOWN_ABOVE + excess * self._margin / self._variation
         return novelties
 
     def calibration_for(self, distances: Floats, rate: float) -> float:
-        """What leaves about `rate` of images at such `distances` [N] unknown.
+        """Return the calibration that leaves about `rate` of images at `distances` [N] unknown.
 
         Raises InputError if they are too few to show that.
         """
