@@ -21,13 +21,16 @@ Id: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
 ShortId: TypeAlias = Annotated[bytes, Meta(min_length=SHORT_ID_BYTES, max_length=SHORT_ID_BYTES)]
 Claims: TypeAlias = Annotated[tuple[ShortId, ...], Meta(max_length=limits.CLAIMS)]
 Receipt: TypeAlias = Annotated[bytes, Meta(max_length=16)]
-"""Names a moment in the ledger's life, for the aggregator alone to read. Empty at first."""
+"""A name for a moment in the ledger's life, for the aggregator alone to read.
+
+It is empty at first.
+"""
 Secret: TypeAlias = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Space: TypeAlias = Annotated[str, Meta(max_length=64)]
 Sha256: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 Tag: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
-"""Random, and small enough for JavaScript's numbers. 0 is none."""
+"""A random number, small enough for JavaScript's numbers. 0 is none."""
 Number: TypeAlias = Annotated[float, Meta(ge=0, le=limits.MAGNITUDE)]
 Transform: TypeAlias = Literal["none", "sqrt-l2"]
 Features: TypeAlias = Annotated[
@@ -116,7 +119,9 @@ class ExtractorFile(Record, frozen=True):
 
 
 class Masking(Record, frozen=True):
-    """Devices send pieces of about `piece_views` views, sealed to the public key `helper`.
+    """The terms of a masked fleet.
+
+    Devices send pieces of about `piece_views` views, sealed to the public key `helper`.
 
     With `epsilon`, views first go through the `Whitening` whose SHA-256 is `whitening`.
     """
@@ -141,11 +146,16 @@ class Plan(Message, frozen=True):
     spaces: tuple[Space, ...] = ()
     masking: Masking | None = None
     columns: Columns | None = None
-    """In a fleet of plain vectors. It is empty until an entry has named them."""
+    """The names of the columns, in a fleet of plain vectors.
+
+    It is empty until an entry has named them.
+    """
 
 
 class Notice(Message, frozen=True):
-    """The aggregator has decided on every task before `tasks`, and `tag` is the head in force.
+    """News of the fleet's progress.
+
+    The aggregator has decided on every task before `tasks`, and `tag` is the head in force.
 
     `held_back` says why that head lacks what came after its own `tasks`: `pin`, `rollback`, or
     `untrained` if the method needs rounds and found no device. `edition` changes whenever a
@@ -165,7 +175,9 @@ class Notice(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """`features` are those of the hello that the aggregator has too. `gap` asks for `Check`.
+    """The answer that admits a device.
+
+    `features` are those of the hello that the aggregator has too. `gap` asks for `Check`.
 
     `fleet` is the id that the fleet's join codes carry.
     """
@@ -179,7 +191,7 @@ class Welcome(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """Asks for the extractor file from `offset` on, and is answered by one `Chunk`."""
+    """A request for the extractor file from `offset` on, which is answered by one `Chunk`."""
 
     sha256: Sha256
     offset: Count
@@ -190,21 +202,27 @@ class Chunk(Message, frozen=True):
 
 
 class Unusable(Message, frozen=True):
-    """The device cannot run this extractor file. It is shown until the device's next hello."""
+    """A report that the device cannot run this extractor file.
+
+    It is shown until the device's next hello.
+    """
 
     sha256: Sha256
     reason: Annotated[_Line, Meta(max_length=300)]
 
 
 class Translate(Message, frozen=True):
-    """Asks how to take features from another space into the fleet's. `limit` is as in `Pull`."""
+    """A request for the map that takes features from another space into the fleet's.
+
+    `limit` is as in `Pull`.
+    """
 
     space: Space
     limit: Count | None = None
 
 
 class Translation(Message, frozen=True):
-    """new = old @ matrix + offset, on transformed features."""
+    """The answer to `Translate`: new = old @ matrix + offset, on transformed features."""
 
     space: Space
     matrix: Array
@@ -215,13 +233,16 @@ class Translation(Message, frozen=True):
 
 
 class Whiten(Message, frozen=True):
-    """Asks for the plan's `Whitening`. `limit` is as in `Pull`."""
+    """A request for the plan's `Whitening`. `limit` is as in `Pull`."""
 
     limit: Count | None = None
 
 
 class Whitening(Message, frozen=True):
-    """A transformed feature x becomes matrix @ ((x - centre) / scale), scaled to unit length."""
+    """The answer to `Whiten`.
+
+    A transformed feature x becomes matrix @ ((x - centre) / scale), scaled to unit length.
+    """
 
     centre: Array
     scale: Array
@@ -259,10 +280,12 @@ class Groups(Record, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """Reserves `claims` for the contribution `id`, all or none, before any mean is sent.
+    """A request to reserve `claims` for the contribution `id`, all or none.
 
-    Copies of one state folder derive the same claim from the same held images, so only one of
-    them gets to share those.
+    It comes before any mean is sent.
+
+    Copies of one state folder derive the same claim from the same held images, so only one of them
+    gets to share those.
     """
 
     id: Id
@@ -270,7 +293,7 @@ class Claim(Message, frozen=True):
 
 
 class Claimed(Message, frozen=True):
-    """`taken` are the claims that another contribution has."""
+    """The answer to `Claim`. `taken` are the claims that another contribution has."""
 
     taken: Claims = ()
 
@@ -292,7 +315,10 @@ class Contribute(Message, frozen=True):
     basis: Annotated[bytes, Meta(max_length=DIGEST_BYTES)] = b""
     revision: Count = 0
     columns: Columns = ()
-    """Given while the plan's are empty. The fleet takes the first, and refuses any others."""
+    """The names of plain vectors' columns, given while the plan's are empty.
+
+    The fleet takes the first, and refuses any others.
+    """
 
     @property
     def group_ids(self) -> list[bytes]:
@@ -316,7 +342,10 @@ class Seal(Record, frozen=True, array_like=True):
 
 
 class Piece(Record, frozen=True, array_like=True):
-    """`masked` is the sum of its views plus its mask. `id` is as a group's."""
+    """A masked sum of views.
+
+    `masked` is the sum of its views plus its mask. `id` is as a group's.
+    """
 
     id: ShortId
     images: Count
@@ -333,7 +362,7 @@ class Pool(Message, frozen=True):
     claims: Claims = ()
     revision: Count = 0
     columns: Columns = ()
-    """Both are as in `Contribute`."""
+    """The names of plain vectors' columns. This and `revision` are as in `Contribute`."""
 
     @property
     def group_ids(self) -> list[bytes]:
@@ -369,7 +398,7 @@ class Amend(Message, frozen=True):
 
 
 class Ack(Message, frozen=True):
-    """The entry is on disk, in `task`.
+    """The answer that a ledger entry is on disk, in `task`.
 
     `no_room` has the positions, in its `classes` or `changes`, of those that name a new class for
     which there is no room, and `reason` says why. Such groups were not stored, and such a change
@@ -387,13 +416,15 @@ class Ack(Message, frozen=True):
 
 
 class Check(Message, frozen=True):
-    """Asks which of these acknowledged entries the ledger lacks."""
+    """A request to know which of these acknowledged entries the ledger lacks."""
 
     ids: Annotated[tuple[Id, ...], Meta(max_length=limits.CHECKED_ENTRIES)]
 
 
 class Missing(Message, frozen=True):
-    """These are to be sent again. `receipt` stands for the ledger as it is now.
+    """The answer to `Check`: the entries that are to be sent again.
+
+    `receipt` stands for the ledger as it is now.
 
     `task` is the latest that has one of the others. A copy of the device may have sent them again,
     into an earlier task than they were first acknowledged in.
@@ -405,7 +436,7 @@ class Missing(Message, frozen=True):
 
 
 class Review(Message, frozen=True):
-    """Asks what the operator and the aggregator have made of this device's groups.
+    """A request for what the operator and the aggregator have made of this device's groups.
 
     It also asks which batch each of `pieces` is in. Any of `groups` that the ledger lacks is
     answered as removed. With `since`, the last `Standing.mark`, it asks only for what has changed.
@@ -429,7 +460,7 @@ class LeftOutGroups(Record, frozen=True):
 
 
 class Pooled(Record, frozen=True, array_like=True):
-    """A piece is in the batch of this number, which has `views` in all."""
+    """The batch that a piece is in: its number, and the `views` that it has in all."""
 
     piece: ShortId
     batch: Annotated[int, Meta(ge=0, lt=2**53)]
@@ -437,7 +468,9 @@ class Pooled(Record, frozen=True, array_like=True):
 
 
 class Standing(Message, frozen=True):
-    """`aliases` gives, for each earlier name of a renamed or merged class, its name now.
+    """The answer to `Review`.
+
+    `aliases` gives, for each earlier name of a renamed or merged class, its name now.
 
     If it `is_partial`, a group that it does not name keeps its reason, unless that was `disputed`
     or `harmful`. `blocked` has every name of the classes that the operator keeps out.
@@ -453,7 +486,10 @@ class Standing(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    """The device has sent all it has for `task`. If `willing`, it offers to join rounds."""
+    """A report that the device has sent all it has for `task`.
+
+    If `willing`, it offers to join rounds.
+    """
 
     task: Count
     willing: bool = False
@@ -463,7 +499,7 @@ class Ready(Message, frozen=True):
 
 
 class Poll(Message, frozen=True):
-    """Asks for the newest notice."""
+    """A request for the newest notice."""
 
     receipt: Receipt = b""
 
@@ -473,7 +509,7 @@ class Status(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """Asks for the head in force, unless it would be longer than `limit` bytes."""
+    """A request for the head in force, unless it would be longer than `limit` bytes."""
 
     limit: Count | None = None
 
@@ -487,7 +523,7 @@ class ClassEntry(Record, frozen=True, array_like=True):
 
 
 class Weights(Record, frozen=True, array_like=True):
-    """matrix [classes, features], with each feature's weights multiplied by exp(columns)."""
+    """A head's matrix [classes, features], with each feature's weights times exp(columns)."""
 
     matrix: Array
     columns: Array | None = None
