@@ -19,7 +19,7 @@ _DAMAGE = (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError,
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """Builds plain containers and NumPy arrays, and calls nothing else."""
+    """An unpickler that builds plain containers and NumPy arrays, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
@@ -34,14 +34,14 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def is_cifar100(path: Path) -> bool:
-    """Whether `path` is an archive, or a folder with the files of either version."""
+    """Return whether `path` is an archive, or a folder with the files of either version."""
     return path.is_file() or any(
         (path / files[0]).is_file() for files in (_PYTHON_FILES, _BINARY_FILES)
     )
 
 
 def read_cifar100(path: Path) -> list[tuple[list[np.ndarray], list[str]]]:
-    """The images (uint8, 32 x 32 x 3) and class names of the training set, then the test set."""
+    """Read the images (uint8, 32 x 32 x 3) and class names of the training, then the test set."""
     try:
         files = _read_files(path)
         if files.keys() >= set(_PYTHON_FILES):

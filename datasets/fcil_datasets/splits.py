@@ -34,32 +34,32 @@ class Split:
         return len(self.labels)
 
     def take(self, indices: Iterable[int]) -> "Split":
-        """The images at `indices`, in that order."""
+        """Return the images at `indices`, in that order."""
         chosen = list(indices)
         sites = self.sites and [self.sites[i] for i in chosen]
         images, labels = [self.images[i] for i in chosen], [self.labels[i] for i in chosen]
         return Split(images, labels, sites, self.notes)
 
     def only(self, classes: Collection[str]) -> "Split":
-        """The images of `classes`."""
+        """Return the images of `classes`."""
         wanted = set(classes)
         return self.take(i for i, label in enumerate(self.labels) if label in wanted)
 
     def spelled_as(self, classes: Iterable[str]) -> "Split":
-        """The images of `classes` whatever their letter case, with labels as `classes` has them."""
+        """Return the images of `classes` in any letter case, labelled as `classes` spells them."""
         spelling = {name_key(name): name for name in classes}
         shown = {label: spelling.get(name_key(label), "") for label in set(self.labels)}
         return replace(self, labels=[shown[label] for label in self.labels]).only(spelling.values())
 
     def members(self) -> dict[str, list[int]]:
-        """The indices of each class's images."""
+        """Return the indices of each class's images."""
         members = defaultdict(list)
         for index, label in enumerate(self.labels):
             members[label].append(index)
         return dict(members)
 
     def limited(self, per_class: int) -> "Split":
-        """The first `per_class` images of each class, taken from its sites in turn."""
+        """Return the first `per_class` images of each class, taken from its sites in turn."""
         if per_class < 1:
             raise InputError(f"Keep at least one image of each class, not {per_class}.")
         members = map(self._sites_in_turn, self.members().values())
@@ -72,7 +72,7 @@ class Split:
         return sorted(indices, key=lambda index: next(turns[sites[index]]))
 
     def hold_out(self, every: int) -> tuple["Split", "Split"]:
-        """The rest, and each class's every `every`-th image."""
+        """Return two splits: the rest, and each class's every `every`-th image."""
         held = {i for own in self.members().values() for i in own[every - 1 :: every]}
         return self.take(i for i in range(len(self)) if i not in held), self.take(sorted(held))
 
@@ -87,7 +87,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """In name order, which for CIFAR-100 is the order of its labels."""
+        """The classes, in name order, which for CIFAR-100 is the order of its labels."""
         return sorted(set(self.train.labels))
 
     @property
@@ -107,7 +107,10 @@ class Dataset:
         return len(first) if isinstance(first, np.ndarray) and first.ndim == 1 else None
 
     def validation(self) -> "Dataset":
-        """For tuning: tests on every tenth training image of each class, and trains on the rest."""
+        """Return a data set for tuning.
+
+        It tests on every tenth training image of each class, and trains on the rest.
+        """
         train, test = self.train.hold_out(10)
         if not test:
             raise InputError(
@@ -116,7 +119,7 @@ class Dataset:
         return Dataset(f"{self.name} (validation)", train, test)
 
     def limited(self, per_class: int) -> "Dataset":
-        """At most `per_class` images of each class, in each of the two splits."""
+        """Return at most `per_class` images of each class, in each of the two splits."""
         return Dataset(self.name, self.train.limited(per_class), self.test.limited(per_class))
 
 
@@ -150,18 +153,21 @@ def load_vectors(file: Path) -> Dataset:
 
 
 def folder_split(root: Path) -> Split:
-    """The images in root/CLASS/."""
+    """Read the images in root/CLASS/."""
     found = class_folders(root)
     return Split(list(found.paths), list(found.labels), notes=_notes(found, root, root.name))
 
 
 def _notes(found: ClassFolders, folder: Path, shown: str) -> tuple[str, ...]:
-    """Reports are passed around, so paths start at `folder`, which is called `shown`."""
+    """Return the notes on what was left out.
+
+    Reports are passed around, so paths start at `folder`, which is called `shown`.
+    """
     return tuple(f"In {shown}: {note.replace(f'{folder}{os.sep}', '')}" for note in found.notes())
 
 
 def _site_folders(root: Path) -> Split:
-    """The images in root/SITE/CLASS/."""
+    """Read the images in root/SITE/CLASS/."""
     images: list[Path | np.ndarray] = []
     labels: list[str] = []
     sites: list[str] = []
@@ -203,7 +209,10 @@ def _split_folders(root: Path, read_training: Callable[[Path], Split]) -> tuple[
 
 
 def _folder_of(root: Path, kind: SplitKind) -> Path | None:
-    """The folder that holds a split's classes. A plain name wins over one such as train_old."""
+    """Return the folder that holds a split's classes.
+
+    A plain name wins over one such as train_old.
+    """
     named = [folder for folder in subfolders(root) if split_kind(folder.name) is kind]
     plain = [folder for word in kind.value for folder in named if folder.name.lower() == word]
     if not plain and len(named) > 1:
@@ -219,7 +228,10 @@ def _folder_of(root: Path, kind: SplitKind) -> Path | None:
 
 
 def _tiny_imagenet(root: Path) -> tuple[Split, Split]:
-    """Its test images have no public labels, so the papers test on its validation images."""
+    """Read TinyImageNet.
+
+    Its test images have no public labels, so the papers test on its validation images.
+    """
     paths = sorted((root / "train").glob("*/images/*.JPEG"), key=lambda path: path.parts)
     train = Split(paths, [path.parts[-3] for path in paths])
     annotations = root / "val" / "val_annotations.txt"
@@ -248,7 +260,7 @@ def _matched(name: str, train: Split, test: Split) -> Dataset:
 
 
 def _site_hint(train: Split, label: str) -> str:
-    """For a class that turns out to be one folder further down."""
+    """Return a hint for a class that turns out to be one folder further down."""
     if any(isinstance(image, Path) and image.parent.name == label for image in train.images):
         return " If the folders are train/SITE/CLASS/, add --split folders."
     return ""

@@ -17,7 +17,7 @@ _REQUIRED = ("train_x", "train_y", "test_x", "test_y")
 _DEVICES = "train_device"
 _DEVICE_NAMES = (_DEVICES, "device", "train_site", "site")
 _MISSPELT = 0.85
-"""Names this alike differ by a letter or two."""
+"""The likeness of names that differ by a letter or two."""
 _DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
@@ -32,7 +32,10 @@ class LabelledRows(NamedTuple):
 
 
 def read_vectors(file: Path) -> tuple[LabelledRows, LabelledRows]:
-    """The training and the test rows. Raises InputError, which names the array that is wrong."""
+    """Read the training and the test rows.
+
+    Raises InputError, which names the array that is wrong.
+    """
     try:
         arrays, unused = _arrays(file)
         train, test = (_labelled(arrays, split) for split in ("train", "test"))
@@ -52,7 +55,10 @@ def read_vectors(file: Path) -> tuple[LabelledRows, LabelledRows]:
 
 
 def _refuse_misspelt_devices(unused: list[str]) -> None:
-    """Without its devices, the data would be split at random and give other results."""
+    """Refuse an unused array whose name looks like that of the devices.
+
+    Without its devices, the data would be split at random and give other results.
+    """
     for name in unused:
         if difflib.get_close_matches(name.lower(), _DEVICE_NAMES, cutoff=_MISSPELT):
             raise InputError(
@@ -62,7 +68,7 @@ def _refuse_misspelt_devices(unused: list[str]) -> None:
 
 
 def _arrays(file: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Those that are used, and the names of the others."""
+    """Return the arrays that are used, and the names of the others."""
     try:
         archive = zipfile.ZipFile(file)
     except _DAMAGE:
@@ -115,7 +121,7 @@ def _labelled(arrays: dict[str, np.ndarray], split: str) -> LabelledRows:
 
 
 def _names(arrays: dict[str, np.ndarray], name: str, count: int) -> list[str]:
-    """Whole numbers become text."""
+    """Return an array's values as names. Whole numbers become text."""
     values = arrays[name]
     if values.shape not in ((count,), (count, 1)):
         raise InputError(
