@@ -1,1 +1,1 @@
-"""Turns a network into one verified ONNX file."""
+"""Turning a network into one verified ONNX file."""

@@ -133,7 +133,10 @@ def build(
 
 
 def _scale(extractor: Extractor, plan: ExportPlan) -> float:
-    """That of the calibration images, which may be of one scene, or have nothing in common."""
+    """Return the scale of the calibration images, within bounds.
+
+    They may be of one scene, or have nothing in common.
+    """
     unrelated = extractor.scale
     measured = scale_of(extractor.embed(plan.pixels)) if plan.has_own_images else unrelated
     return min(max(measured, unrelated / 2), unrelated)

@@ -21,14 +21,14 @@ _STRAY_IMAGES = 0.05
 
 
 def with_value_range(preprocessing: Preprocessing, images: Sequence[ImageSource]) -> Preprocessing:
-    """With the range that the images need, unless it states one."""
+    """Return `preprocessing` with the range that the images need, unless it states one."""
     if preprocessing.value_range is not None:
         return preprocessing
     return msgspec.structs.replace(preprocessing, value_range=find_value_range(images))
 
 
 def find_value_range(images: Sequence[ImageSource]) -> ValueRange | None:
-    """The range of the images with more than 8 bits, or None if their bit depth serves as one."""
+    """Return the range of the images with over 8 bits, or None if their bit depth serves as one."""
     ends, needed = [], False
     for image in islice(_shuffled(images), MAX_CALIBRATION):
         try:
@@ -53,7 +53,7 @@ def find_value_range(images: Sequence[ImageSource]) -> ValueRange | None:
 def prepare_sample(
     images: Sequence[ImageSource], size: int, preprocessing: Preprocessing
 ) -> tuple[Pixels, list[str]]:
-    """Up to MAX_CALIBRATION prepared images, and why each unreadable one was skipped."""
+    """Return up to MAX_CALIBRATION prepared images, and why each unreadable one was skipped."""
     pixels, unreadable = [], []
     for image in _shuffled(images):
         try:
@@ -72,7 +72,7 @@ def prepare_sample(
 
 
 def sample_photos() -> list[Pixels]:
-    """Pieces of the two photos that come with scikit-learn, for when the user gives no images."""
+    """Return pieces of scikit-learn's two photos, for when the user gives no images."""
     return [
         photo[top : top + 224, left : left + 224]
         for photo in load_sample_images().images
@@ -82,7 +82,7 @@ def sample_photos() -> list[Pixels]:
 
 
 def _shuffled(images: Sequence[ImageSource]) -> Iterator[ImageSource]:
-    """In a fixed random order, since the first images of a folder are all of one class."""
+    """Yield the images in a fixed random order, since a folder's first are all of one class."""
     order = list(range(len(images)))
     random.Random(0).shuffle(order)
     return (images[index] for index in order)

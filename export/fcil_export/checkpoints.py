@@ -86,7 +86,7 @@ def _read(file: str) -> object:
 
 
 def _tensor_groups(saved: object, path: tuple[str, ...]) -> Iterator[_CheckpointTensors]:
-    """The tensors of each dictionary, at any depth."""
+    """Yield the tensors of each dictionary, at any depth."""
     if isinstance(saved, list | tuple):
         saved = dict(enumerate(saved))
     if isinstance(saved, Mapping):
@@ -98,7 +98,7 @@ def _tensor_groups(saved: object, path: tuple[str, ...]) -> Iterator[_Checkpoint
 
 
 def _at_each_prefix(group: _CheckpointTensors, first: str) -> Iterator[_CheckpointTensors]:
-    """Each part of `group` that could be a network whose first tensor is called `first`."""
+    """Yield each part of `group` that could be a network whose first tensor is called `first`."""
     for name in group.tensors:
         if name == first or name.endswith(f".{first}"):
             prefix = name.removesuffix(first)

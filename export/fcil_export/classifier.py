@@ -44,10 +44,10 @@ def export_classifier(state: Path, output: Path, *, own: bool = False) -> list[s
 
 
 def classifier(extractor: bytes, space: str, head: Classifier) -> bytes:
-    """An ONNX model from the extractor's `images` to `probabilities`, float32 [N, classes].
+    """Return an ONNX model from the extractor's `images` to `probabilities`, float32 [N, classes].
 
-    A second output, `unknown`, is bool [N]. Its metadata holds `classes`, a JSON list of names,
-    and `preprocessing`, a JSON object.
+    A second output, `unknown`, is bool [N]. Its metadata holds `classes`, a JSON list of names, and
+    `preprocessing`, a JSON object.
     """
     info = read_info(extractor)
     if (info.space, info.dim) != (space, head.dim):

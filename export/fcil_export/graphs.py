@@ -43,7 +43,10 @@ def with_pixel_input(
     layout: Layout = "nchw",
     bgr: bool = False,
 ) -> onnx.ModelProto:
-    """`network` behind an extractor's input and output. With no `normalisation` it takes uint8."""
+    """Return `network` behind an extractor's input and output.
+
+    With no `normalisation` it takes uint8.
+    """
     model = onnx.compose.add_prefix(network, "net/")
     inner = model.graph
     before = Steps("pixels")

@@ -29,7 +29,7 @@ class PretrainedNetwork:
 
 
 def _pool(maps: Tensor, *, in_halves: bool = False) -> Tensor:
-    """[N, C, H, W] to [N, C]: a mean whose weights fall, as a parabola, to zero at the edges.
+    """Pool [N, C, H, W] to [N, C], with weights that fall as a parabola to zero at the edges.
 
     Cells at an edge see mostly padding and background. `in_halves` gives [N, 2C]: one mean whose
     weights lean to the top, and one whose weights lean to the bottom.
@@ -45,7 +45,10 @@ def _pool(maps: Tensor, *, in_halves: bool = False) -> Tensor:
 
 
 def _join(parts: list[Tensor]) -> Tensor:
-    """Side by side, each with a root mean square of 1, or the largest would dominate."""
+    """Join features side by side.
+
+    Each gets a root mean square of 1, or the largest would dominate.
+    """
     sizes = (part.norm(dim=1, keepdim=True) / part.shape[1] ** 0.5 for part in parts)
     return torch.cat([x / size.clamp_min(1e-4) for x, size in zip(parts, sizes, strict=True)], 1)
 
@@ -137,7 +140,10 @@ class StageFeatures(nn.Module):
 def load_network(
     weights: str, architecture: str, size: int, features: FeatureSet
 ) -> PretrainedNetwork:
-    """`weights` is a timm name, or a checkpoint file of the timm model `architecture`."""
+    """Load a pretrained network.
+
+    `weights` is a timm name, or a checkpoint file of the timm model `architecture`.
+    """
     if Path(weights).is_file():
         model = _untrained(architecture)
         load_checkpoint(model, weights, architecture)
@@ -180,7 +186,7 @@ def _with_features(model: Any, features: FeatureSet) -> nn.Module:
 
 
 def _download(weights: str) -> Any:
-    """The pretrained model of a name that is no file."""
+    """Download the pretrained model of a name that is no file."""
     if Path(weights).is_dir():
         raise InputError(f"{weights} is a folder. Give the checkpoint or .onnx file in it.")
     if weights.endswith(_WEIGHT_FILES) or not _MODEL_NAME.fullmatch(weights):
@@ -210,6 +216,9 @@ def _untrained(architecture: str) -> Any:
 
 
 def _timm_name(name: str) -> str:
-    """timm knows its own models by name, and needs another publisher's to be marked as such."""
+    """Return the name that timm needs for a model.
+
+    timm knows its own models by name, and needs another publisher's to be marked as such.
+    """
     name = name.removeprefix("timm/")
     return f"hf-hub:{name}" if "/" in name and ":" not in name else name

@@ -28,5 +28,8 @@ class Normalisation:
         return cls(tuple(map(float, mean)), tuple(map(float, std)))
 
     def apply(self, pixels: Pixels) -> NDArray[np.float32]:
-        """On [..., 3]. Exports are checked against this; their graphs do the same sum."""
+        """Normalise pixels [..., 3].
+
+        Exports are checked against this; their graphs do the same sum.
+        """
         return np.asarray((pixels / 255 - np.array(self.mean)) / np.array(self.std), np.float32)

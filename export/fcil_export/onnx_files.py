@@ -21,7 +21,7 @@ _QUANTISED_SUFFIXES = ("Integer", "IntegerToFloat", "NBits")
 
 
 def read_model(source: Path) -> onnx.ModelProto:
-    """The model with its weights inside it, and the images as its only input."""
+    """Read the model with its weights inside it, and the images as its only input."""
     try:
         model = onnx.load(source, format="protobuf", load_external_data=False)
     except Exception as error:  # The file system, protobuf and onnx each have their own.
@@ -53,7 +53,10 @@ def _tensors(part: Message) -> Iterator[TensorProto]:
 
 
 def _read_weights(tensor: TensorProto, source: Path) -> None:
-    """onnx follows no link, but in the hub's cache each file is a link into one folder."""
+    """Read a tensor's weights from their own file.
+
+    onnx follows no link, but in the hub's cache each file is a link into one folder.
+    """
     entries = [entry for entry in tensor.external_data if entry.key == "location"]
     named = source.parent / (entries[0].value if entries else "")
     file = named.resolve()
@@ -91,13 +94,13 @@ def has_fp16_weights(model: onnx.ModelProto) -> bool:
 
 
 def fixed_batch(model: onnx.ModelProto) -> int | None:
-    """The number of images that the model's input declares, if it does."""
+    """Return the number of images that the model's input declares, if it does."""
     sizes = model.graph.input[0].type.tensor_type.shape.dim
     return sizes[0].dim_value if sizes and sizes[0].dim_value > 0 else None
 
 
 def with_free_batch(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that declares no batch size. Its operators may still assume one."""
+    """Return a copy that declares no batch size. Its operators may still assume one."""
     free = onnx.ModelProto()
     free.CopyFrom(model)
     free.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
@@ -108,7 +111,7 @@ def with_free_batch(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def with_shapes_for_one_image(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
-    """A copy in which the constant shapes that start with `batch` start with 1."""
+    """Return a copy in which the constant shapes that start with `batch` start with 1."""
     single = with_free_batch(model)
     nodes = single.graph.node
     shapes = {node.input[1] for node in nodes if node.op_type in ("Reshape", "Expand")}

@@ -129,7 +129,7 @@ class _SourceModel:
             ) from error
 
     def features(self, image: Pixels) -> Features:
-        """[1, dim] for one image, [1, size, size, 3]."""
+        """Return the features [1, dim] of one image [1, size, size, 3]."""
         declared = self.network.graph.input[0]
         dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
         scaled = image if self.normalisation is None else self.normalisation.apply(image)
@@ -152,7 +152,7 @@ class _SourceModel:
 
 
 def _for_single_images(model: _SourceModel, image: Pixels) -> onnx.ModelProto:
-    """The network in a form that takes one image, and gives it the features that `model` does."""
+    """Return the network in a form that takes one image, and gives the features of `model`."""
     expected, batch = model.features(image), onnx_files.fixed_batch(model.network)
     if batch is None or batch == 1:
         return model.network

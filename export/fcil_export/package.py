@@ -35,7 +35,7 @@ def package(
     space: str | None = None,
     scale: float | None = None,
 ) -> bytes:
-    """The file's content: `graph` with its description and probe.
+    """Return the file's content: `graph` with its description and probe.
 
     `graph` maps `images`, uint8 [N, size, size, 3], to `features`, float32 [N, dim]. Without a
     `space`, the graph has a feature space of its own. Without a `scale`, each device measures one.
@@ -74,7 +74,7 @@ def package(
 
 
 def _is_batchable(session: Session, image: Pixels) -> bool:
-    """Whether the graph takes a batch, and gives each image what it would get alone."""
+    """Return whether the graph takes a batch, and gives each image what it would get alone."""
     images = np.array([image, 255 - image, image // 8])
     alone = np.concatenate([session.run(one[None]) for one in images])
     try:
@@ -88,7 +88,7 @@ def _is_batchable(session: Session, image: Pixels) -> bool:
 def space_id(
     network: Iterable[bytes], size: int, preprocessing: Preprocessing, *settings: object
 ) -> str:
-    """The id of a feature space, from the network's content and all else that shapes features."""
+    """Return a feature space's id, from the network's content and all else that shapes features."""
     digest = hashlib.sha256(msgspec.json.encode([size, preprocessing.as_stored(), *settings]))
     for part in network:
         digest.update(hashlib.sha256(part).digest())
@@ -96,7 +96,10 @@ def space_id(
 
 
 def probe_image() -> Pixels:
-    """Rings, stripes and squares at full contrast, which drive a network's sums to extremes."""
+    """Return the probe's image.
+
+    It has rings, stripes and squares at full contrast, which drive a network's sums to extremes.
+    """
     y, x = np.mgrid[:PROBE_SIZE, :PROBE_SIZE]
     rings = ((x - 12) ** 2 + (y - 18) ** 2) * 3 % 256
     stripes = (2 * x + y) * 13 % 256

@@ -16,7 +16,10 @@ from fcil_proto.extractor import INPUT, Precision
 def precision_variants(
     graph: onnx.ModelProto, precision: Precision, calibration: Pixels
 ) -> Iterator[onnx.ModelProto]:
-    """Forms of `graph` in `precision`, the fastest first. Each is made only when asked for."""
+    """Yield forms of `graph` in `precision`, the fastest first.
+
+    Each is made only when asked for.
+    """
     import_onnxruntime()
     if precision == "int8":
         yield from _int8(graph, calibration)

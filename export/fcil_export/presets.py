@@ -15,11 +15,14 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "precision": "float32",
     },
 }
-"""Each is some arguments of `export_extractor`."""
+"""The presets by name. Each is some arguments of `export_extractor`."""
 
 
 def with_preset(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options`, with their `preset` replaced by its settings. Those stated beside it win."""
+    """Return `options`, with their `preset` replaced by its settings.
+
+    Those stated beside it win.
+    """
     stated = dict(options)
     if "preset" in stated and "weights" in stated:
         raise InputError("--preset and --weights each choose the network. Leave one out.")

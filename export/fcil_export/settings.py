@@ -36,5 +36,5 @@ def library_warnings_hidden() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, which may run to pages."""
+    """Return the gist of a library's error, which may run to pages."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,4 +1,4 @@
-"""From a torch module to an ONNX graph."""
+"""Turning a torch module into an ONNX graph."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _NOT_HASHED = ("num_batches_tracked", "pos_embed", "relative_position_bias_table
 
 
 def trace(module: nn.Module, size: int) -> onnx.ModelProto:
-    """The module as a graph of float32 [N, 3, size, size], for any N."""
+    """Return the module as a graph of float32 [N, 3, size, size], for any N."""
     example = torch.zeros(2, 3, size, size)  # A batch of one would fix the batch size.
     try:
         with library_warnings_hidden():
@@ -38,7 +38,7 @@ def trace(module: nn.Module, size: int) -> onnx.ModelProto:
 
 
 def weights_of(module: nn.Module) -> Iterator[bytes]:
-    """The module's tensors in order. Unlike its graph, they are the same on every export."""
+    """Yield the module's tensors in order. Unlike its graph, they are the same on every export."""
     for key, tensor in module.state_dict().items():
         if not any(part in key for part in _NOT_HASHED):
             yield tensor.numpy().tobytes()

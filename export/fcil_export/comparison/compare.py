@@ -1,4 +1,4 @@
-"""Export each candidate, and measure it on a sample of the user's images."""
+"""Exporting each candidate, and measuring it on a sample of the user's images."""
 
 import shlex
 import tempfile
@@ -30,7 +30,7 @@ CANDIDATES: Mapping[str, Mapping[str, Any]] = {
     "MobileNetV4 96 px": {"preset": "fast", "size": 96},
     "DINOv2-small 112 px": {"weights": "timm/vit_small_patch14_dinov2.lvd142m", "size": 112},
 }
-"""The options of `fcil-export` that give each."""
+"""The options of `fcil-export` that give each candidate."""
 _TIMED_IMAGES = 32
 _TIMED_TURNS = 3
 
@@ -100,7 +100,7 @@ def _exported(options: Mapping[str, Any], sample: Sample) -> bytes:
 
 
 def _command(options: Mapping[str, Any], folder: Path, preprocessing: Preprocessing) -> str:
-    """The command line that exports a candidate into the feature space that was measured."""
+    """Return the command line that exports a candidate into the space that was measured."""
     stated = {
         key: value
         for key, value in msgspec.structs.asdict(preprocessing).items()

@@ -20,7 +20,7 @@ from fcil_proto.messages import SHORT_ID_BYTES, Contribute, Groups
 
 FOLDS = 5
 LEAST_CLASS_IMAGES = -(-FLOOR * FOLDS // (FOLDS - 1))
-"""With a fold held out, this many still fill a group."""
+"""The fewest images of a class that still fill a group with a fold held out."""
 _MOST_NEW_CLASSES = 10
 _METHOD = Prototypes()
 
@@ -29,7 +29,7 @@ ClassFeatures = Mapping[str, Floats]
 
 
 def learn_head(classes: ClassFeatures, space: str, previous: Head | None = None) -> Head:
-    """The head that an aggregator builds from the classes' group means, after `previous`."""
+    """Return the head that an aggregator builds from the classes' group means, after `previous`."""
     received = {
         groups.name: (groups.means.values(), np.array(groups.views, np.float32))
         for groups in _groups(classes)
@@ -41,7 +41,7 @@ def learn_head(classes: ClassFeatures, space: str, previous: Head | None = None)
 
 
 def named_rightly(head: Head, classes: ClassFeatures) -> int:
-    """How many of the features `head` puts in their own class."""
+    """Count the features that `head` puts in their own class."""
     classifier = Classifier.of(head)
     return sum(
         int(np.sum(classifier.best(features)[0] == head.names.index(name)))
@@ -50,7 +50,7 @@ def named_rightly(head: Head, classes: ClassFeatures) -> int:
 
 
 def cross_validated_accuracy(classes: ClassFeatures, space: str) -> float:
-    """Percent right, with each feature named by a head that was learned without it.
+    """Return the percent right, with each feature named by a head that was learned without it.
 
     A fold is a run of consecutive rows, which keeps most of a camera's repeated frames together.
     """
@@ -64,12 +64,12 @@ def cross_validated_accuracy(classes: ClassFeatures, space: str) -> float:
 
 
 def new_classes(names: Sequence[str]) -> Sequence[str]:
-    """The classes that the measured task adds to the others: the last ten, or the last half."""
+    """Return the classes that the measured task adds: the last ten, or the last half."""
     return names[-min(_MOST_NEW_CLASSES, len(names) // 2) :]
 
 
 def task_bytes(classes: ClassFeatures, space: str) -> tuple[int, int]:
-    """Bytes up and down for a device that teaches the `new_classes` and then gets the head."""
+    """Return the bytes up and down for a device that teaches `new_classes` and gets the head."""
     new = {name: classes[name] for name in new_classes(list(classes))}
     held = learn_head({name: classes[name] for name in classes if name not in new}, space)
     contributions = (Contribute(bytes(16), space, (groups,)) for groups in _groups(new))
@@ -78,7 +78,7 @@ def task_bytes(classes: ClassFeatures, space: str) -> tuple[int, int]:
 
 
 def _groups(classes: ClassFeatures) -> list[Groups]:
-    """Each class in as many groups as a device's floor allows, with every image a view."""
+    """Return each class in as many groups as a device's floor allows, with every image a view."""
     result = []
     for name, features in classes.items():
         count = min(len(features) // FLOOR, _METHOD.groups)

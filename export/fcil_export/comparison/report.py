@@ -30,7 +30,10 @@ class Skipped(msgspec.Struct):
 
 
 class Comparison(msgspec.Struct):
-    """The measured task adds `new_classes`, which makes `classes`. `notes` say what is left out."""
+    """The results of a comparison.
+
+    The measured task adds `new_classes`, which makes `classes`. `notes` say what is left out.
+    """
 
     images: int
     classes: int

@@ -34,7 +34,7 @@ class Sample:
 
 
 def sample_folder(folder: Path, most_images: int, preprocessing: Preprocessing) -> Sample:
-    """A fixed random choice of up to `most_images` from `folder`/CLASS/.
+    """Return a fixed random choice of up to `most_images` from `folder`/CLASS/.
 
     Raises:
         InputError: There are not two classes with enough readable images.
@@ -76,13 +76,13 @@ def sample_folder(folder: Path, most_images: int, preprocessing: Preprocessing) 
 
 
 def _choose(items: Sequence[_T], most: int) -> list[_T]:
-    """At random, but the same every time and in their own order."""
+    """Choose up to `most` items at random, but the same every time and in their own order."""
     places = random.Random(0).sample(range(len(items)), min(most, len(items)))
     return [items[place] for place in sorted(places)]
 
 
 def _readable(paths: list[Path], preprocessing: Preprocessing) -> tuple[list[Path], list[str]]:
-    """The images that can be read, and why each of the others cannot."""
+    """Return the images that can be read, and why each of the others cannot."""
     readable, reasons = [], []
     for path in paths:
         try:

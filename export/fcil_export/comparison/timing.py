@@ -10,7 +10,10 @@ Embed = Callable[[Sequence[Any]], Features]
 
 
 def speeds(rivals: Mapping[str, Embed], images: Sequence[Any], turns: int) -> dict[str, float]:
-    """Images per CPU-second, at best. Rivals take turns, so that all meet the same noise."""
+    """Return each rival's images per CPU-second, at best.
+
+    Rivals take turns, so that all meet the same noise.
+    """
     best = dict.fromkeys(rivals, 0.0)
     for _ in range(turns):
         for name, embed in rivals.items():
