@@ -19,7 +19,7 @@ _SHIFT_DIVISORS = {"shift": 16, "crop": 8, "crop-brightness": 8}
 
 
 def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
-    """The view of each image that the classifier trains on."""
+    """Return the view of each image that the classifier trains on."""
     if kind == "none":
         return images
     if kind == "resized-crop":
@@ -39,7 +39,7 @@ def augment(images: Tensor, kind: Augmentation, generator: Generator) -> Tensor:
 
 
 def shrunk(pixels: Tensor, size: int) -> Tensor:
-    """uint8 images [N, 3, S, S] as [N, 3, size, size]."""
+    """Return uint8 images [N, 3, S, S] as [N, 3, size, size]."""
     if size == pixels.shape[-1]:
         return pixels
     small = functional.interpolate(pixels.float(), size, mode="bilinear", antialias=True)
@@ -47,7 +47,10 @@ def shrunk(pixels: Tensor, size: int) -> Tensor:
 
 
 def key_view(images: Tensor, generator: Generator) -> Tensor:
-    """The second, stronger view of FCS eq. 8: a close crop, with its colours changed or lost."""
+    """Return the second, stronger view of FCS eq. 8.
+
+    It is a close crop, with its colours changed or lost.
+    """
     images = _resized_crop(images, 0.2, generator)
     colourless = _uniform(0, 1, len(images), generator).view(-1, 1, 1, 1) < 0.2
     images = torch.where(colourless, _grey(images), images)
@@ -66,13 +69,18 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 
 def quarter_turns(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """FCS's label augmentation by rotation: [4N, 3, S, S], and 4 x label + turns [4N]."""
+    """Apply FCS's label augmentation by rotation.
+
+    The result is images [4N, 3, S, S], and 4 x label + turns [4N].
+    """
     turned = torch.cat([images.rot90(turns, (2, 3)) for turns in range(4)])
     return turned, torch.cat([4 * labels + turns for turns in range(4)])
 
 
 def mixed_pairs(images: Tensor, labels: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-    """FCS's label augmentation by mixing: each image blended with another, and their pair [N].
+    """Apply FCS's label augmentation by mixing.
+
+    The result is each image blended with another, and their pair [N].
 
     Classes a > b are pair a(a - 1)/2 + b. Two images of one class are IGNORED.
     """

@@ -30,7 +30,7 @@ class TrainingCost(NamedTuple):
 
 
 def training_cost(recipe: Recipe, fleet: Federation, classes: int, images: int) -> TrainingCost:
-    """The cost of a first task of `images` in `classes`."""
+    """Return the cost of a first task of `images` in `classes`."""
     with torch.device("meta"):
         network = Network(recipe, classes).eval()
     drawn = math.ceil(round(fleet.fraction * fleet.devices, 6))
@@ -48,7 +48,7 @@ def training_cost(recipe: Recipe, fleet: Federation, classes: int, images: int) 
 
 
 def _forward(network: Network, size: int) -> int:
-    """The operations for one image of `size`."""
+    """Count the operations for one image of `size`."""
     with FlopCounterMode(display=False) as counter:
         network.head(network.extractor(torch.empty(1, 3, size, size, device="meta")))
     return int(counter.get_total_flops())

@@ -70,7 +70,7 @@ class TaskTrainer(nn.Module):
                 self.calibration = calibration_network(*shape, seed).to(hardware.processor)
 
     def terms(self, pixels: Tensor, labels: Tensor, generator: Generator) -> losses.Terms:
-        """The terms of FCS eq. 10 for uint8 images [N, 3, S, S] of classes [N]."""
+        """Return the terms of FCS eq. 10 for uint8 images [N, 3, S, S] of classes [N]."""
         settings, network = self.settings, self.network
         if self.before is None:
             step = forward(network, pixels, labels, settings, self.hardware, generator)
@@ -175,7 +175,7 @@ class FcsRun:
         return TaskResult(network, group_means, [*scores, result])
 
     def _schedule(self, task: int) -> tuple[FcsTraining, Callable[[int, int], float]]:
-        """How `task` is trained, and the share of its rate in one of a number of epochs."""
+        """Return how `task` is trained, and the share of its rate in one of some epochs."""
         if task > 0:  # Features are distilled and calibrated at the size that they are used at.
             return self.settings.changed(first_scale=1), partial(stepped, _RATE_DROPS)
         first = self.settings.changed(epochs=self.settings.first_epochs)

@@ -24,9 +24,12 @@ from fcil_proto.files import write_atomically
 
 _log = logging.getLogger(__name__)
 _AGGREGATORS = "aggregator/"
-"""Begins the name of each array that `aggregator train` puts beside the network's."""
+"""The prefix of each array's name that `aggregator train` puts beside the network's."""
 _IMAGES = f"{_AGGREGATORS}images"
-"""If a round has this array, the answer gives in it the number of images that were trained on."""
+"""The name of an array that asks for a count.
+
+If a round has this array, the answer gives in it the number of images that were trained on.
+"""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class FleetNetwork:
     def start(
         cls, recipe: Recipe, classes: list[str], seed: int = 0, weights: str | None = None
     ) -> Self:
-        """A random network, or one whose extractor is the published ResNet-18 `weights`."""
+        """Return a random network, or one whose extractor is the published ResNet-18 `weights`."""
         check_classes(classes)
         network = Network(recipe, len(classes))
         network.initialise(seed % 2**64)
@@ -52,7 +55,7 @@ class FleetNetwork:
         return cls(network, recipe, classes)
 
     def with_more_classes(self, classes: list[str], recipe: Recipe, seed: int = 0) -> Self:
-        """The same network with fresh rows for more `classes`, to learn them by `recipe`."""
+        """Return the same network with fresh rows for more `classes`, to learn them by `recipe`."""
         larger = self.start(recipe, self.classes + classes, seed)
         larger.network.copy_weights_from(self.network)
         return larger
@@ -73,7 +76,7 @@ class FleetNetwork:
 
 
 def rounds_done(path: Path) -> int:
-    """How many rounds `aggregator train` has put into the network file at `path`."""
+    """Return how many rounds `aggregator train` has put into the network file at `path`."""
     return int(_read(path)[1].get("round", 0))
 
 
@@ -91,10 +94,12 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 @dataclass
 class Trainer:
-    """Trains a fleet's network on this device's images: `Device(state, trainer=Trainer(...))`.
+    """A trainer of a fleet's network on this device's images.
 
-    Images of classes that the network lacks are left out. With fewer than `min_images` left,
-    the device sits the round out, since its update would reveal too much about each.
+    Use it as `Device(state, trainer=Trainer(...))`.
+
+    Images of classes that the network lacks are left out. With fewer than `min_images` left, the
+    device sits the round out, since its update would reveal too much about each.
     """
 
     images: Split
@@ -110,7 +115,7 @@ class Trainer:
         rounds: int,
         seed: int,
     ) -> dict[str, np.ndarray] | None:
-        """One round of FedAvg, or of FedProx if the recipe has a proximal weight."""
+        """Train one round of FedAvg, or of FedProx if the recipe has a proximal weight."""
         received = FleetNetwork.from_arrays(arrays, recipe)
         settings, own = received.recipe, self.images.spelled_as(received.classes)
         if len(own) < max(self.min_images, 2):  # Batch norm needs two.

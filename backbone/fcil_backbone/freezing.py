@@ -1,4 +1,4 @@
-"""From a trained network to the extractor file that a fleet runs."""
+"""Turning a trained network into the extractor file that a fleet runs."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -26,7 +26,10 @@ class Hardware:
 
     @classmethod
     def choose(cls, processor: str | None = None, precision: str | None = None) -> "Hardware":
-        """By default CUDA if a GPU works, and bfloat16 if the processor computes in it."""
+        """Choose the hardware.
+
+        The default is CUDA if a GPU works, and bfloat16 if the processor computes in it.
+        """
         gpus = torch.cuda.device_count()
         name = processor or ("cuda" if gpus else "cpu")
         match = re.fullmatch(r"cpu|cuda(?::(0|[1-9][0-9]*))?", name)
@@ -50,11 +53,11 @@ class Hardware:
         return torch.autocast(self.processor.type, torch.bfloat16, enabled=self.mixed)
 
     def generator(self, *seeds: int) -> torch.Generator:
-        """Random numbers on the processor that depend on `seeds` alone."""
+        """Return random numbers on the processor that depend on `seeds` alone."""
         return torch.Generator(self.processor).manual_seed(mix_seeds(*seeds))
 
     def load(self, split: Split, classes: list[str], size: int) -> tuple[Tensor, Tensor]:
-        """Pixels (uint8 [N, 3, size, size]) and indices into `classes` [N], on the processor.
+        """Load pixels (uint8 [N, 3, size, size]) and indices into `classes` [N] on the processor.
 
         Images are prepared exactly as an exported extractor prepares them.
         """
@@ -72,12 +75,18 @@ class Hardware:
 
 
 def _cpu_has_bfloat16() -> bool:
-    """Other processors emulate it, which is slower than float32."""
+    """Return whether the CPU computes in bfloat16.
+
+    Others emulate it, which is slower than float32.
+    """
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def _gpu_problem(name: str) -> str | None:
-    """torch also counts GPUs that its driver is too old for, or that it has no kernels for."""
+    """Return why a GPU does not work, or None.
+
+    torch also counts GPUs that its driver is too old for, or that it has no kernels for.
+    """
     try:
         torch.ones(1, device=name).add(1).item()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
@@ -86,5 +95,5 @@ def _gpu_problem(name: str) -> str | None:
 
 
 def mix_seeds(*seeds: int) -> int:
-    """One seed from several, such that neighbouring inputs give unrelated streams."""
+    """Return one seed from several, such that neighbouring inputs give unrelated streams."""
     return int(np.random.SeedSequence(seeds).generate_state(1)[0])

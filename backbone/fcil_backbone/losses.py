@@ -20,20 +20,24 @@ class Terms(NamedTuple):
 
 
 def classification(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
-    """The mean cross-entropy of logits [N, C] divided by `temperature`, for labels [N]."""
+    """Return the mean cross-entropy of logits [N, C] divided by `temperature`, for labels [N]."""
     return functional.cross_entropy(logits / temperature, labels)
 
 
 def distillation(features: Tensor, old_features: Tensor) -> Tensor:
-    """FCS eq. 1, for features [N, D]. As in the authors' code, one norm spans the batch."""
+    """Return the distillation loss of FCS eq. 1, for features [N, D].
+
+    As in the authors' code, one norm spans the batch.
+    """
     norm: Tensor = torch.linalg.vector_norm(features - old_features)
     return norm
 
 
 def augment_prototypes(prototypes: Tensor, variances: Tensor, generator: torch.Generator) -> Tensor:
-    """Aug in FCS eq. 2 and 7: prototypes [P, D] plus Gaussian noise.
+    """Return prototypes [P, D] plus Gaussian noise: Aug in FCS eq. 2 and 7.
 
-    Its variance is the mean of `variances` [C], each class's variance averaged over dimensions.
+    The noise's variance is the mean of `variances` [C], each class's variance averaged over
+    dimensions.
     """
     noise = torch.empty_like(prototypes).normal_(generator=generator)
     return prototypes + noise * variances.mean().sqrt()
@@ -42,7 +46,7 @@ def augment_prototypes(prototypes: Tensor, variances: Tensor, generator: torch.G
 def prototype_loss(
     head: nn.Module, prototypes: Tensor, labels: Tensor, outputs: int, temperature: float
 ) -> Tensor:
-    """FCS eq. 2 for augmented prototypes [P, D], or eq. 7 when they are also calibrated.
+    """Compute FCS eq. 2 for augmented prototypes [P, D], or eq. 7 when they are also calibrated.
 
     Only the head learns from it, and only its first `outputs` rows compete: not the mixed pairs.
     """
@@ -50,7 +54,7 @@ def prototype_loss(
 
 
 def transport_cost(calibrated: Tensor, features: Tensor) -> Tensor:
-    """FCS eq. 6: the cost of eq. 3, taken over a batch (eq. 4) with eq. 5's distance.
+    """Compute FCS eq. 6: the cost of eq. 3, taken over a batch (eq. 4) with eq. 5's distance.
 
     `calibrated` [N, D] is the old extractor's features after the calibration network.
     """
@@ -65,7 +69,9 @@ def contrast(
     temperature: float,
     prototypes: Tensor | None = None,
 ) -> Tensor:
-    """FCS eq. 8, or eq. 9 when `prototypes` [P, D] join the negatives; averaged over the batch.
+    """Compute FCS eq. 8, or eq. 9 when `prototypes` [P, D] join the negatives.
+
+    The result is averaged over the batch.
 
     `queries` and `keys` [N, D] are two views of the images with `labels` [N].
     """
@@ -77,7 +83,7 @@ def contrast(
 
 
 def total(terms: Terms, weights: FcsTraining) -> Tensor:
-    """FCS eq. 10."""
+    """Return the weighted sum of the terms: FCS eq. 10."""
     return (
         terms.classification
         + weights.distillation * terms.distillation
@@ -88,5 +94,8 @@ def total(terms: Terms, weights: FcsTraining) -> Tensor:
 
 
 def proximal(weights: Tensor, start: Tensor, mu: float) -> Tensor:
-    """FedProx's term, mu/2 times the squared distance of weights [W] from the round's start."""
+    """Return FedProx's term: mu/2 times the squared distance of weights [W] from `start`.
+
+    `start` has the weights with which the round began.
+    """
     return mu / 2 * (weights - start).square().sum()

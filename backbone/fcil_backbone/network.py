@@ -22,7 +22,10 @@ _EVALUATION_BATCH = 64
 
 
 class ResNet(nn.Module):
-    """From images [N, 3, S, S] of 0 to 1 to features [N, 8 x width]. Layers have timm's names."""
+    """A ResNet from images [N, 3, S, S] of 0 to 1 to features [N, 8 x width].
+
+    Layers have timm's names.
+    """
 
     def __init__(self, settings: Training) -> None:
         super().__init__()
@@ -102,27 +105,27 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def embed(self, pixels: Tensor) -> Tensor:
-        """Features [N, D] of uint8 images [N, 3, S, S], in float32 as an export gives them."""
+        """Return features [N, D] of uint8 images [N, 3, S, S], in float32 as from an export."""
         self.eval()
         parts = torch.split(pixels, _EVALUATION_BATCH)
         return torch.cat([self.extractor(part / 255) for part in parts])
 
     @torch.no_grad()
     def predict(self, pixels: Tensor) -> Tensor:
-        """Each image's class [N], chosen among the rows of upright, unmixed classes."""
+        """Return each image's class [N], chosen among the rows of upright, unmixed classes."""
         logits: Tensor = self.head(self.embed(pixels))
         return logits[:, : self.class_rows : self.rows_per_class].argmax(1)
 
     def shared_state(self) -> dict[str, Tensor]:
-        """What a fleet averages: weights and batch-norm statistics, but not their counters."""
+        """Return what a fleet averages: weights and batch-norm statistics, but no counters."""
         return {name: x for name, x in self.state_dict().items() if x.is_floating_point()}
 
     def weights(self) -> Tensor:
-        """All trainable values as one vector."""
+        """Return all trainable values as one vector."""
         return torch.cat([parameter.flatten() for parameter in self.parameters()])
 
     def has_diverged(self) -> bool:
-        """Whether some value is NaN, or larger than an aggregator accepts."""
+        """Return whether some value is NaN, or larger than an aggregator accepts."""
         largest = torch.stack([x.abs().max() for x in self.shared_state().values()]).max()
         return not largest <= limits.MAGNITUDE
 
@@ -167,7 +170,7 @@ def load_pretrained(extractor: ResNet, weights: str) -> None:
 
 
 def calibration_network(features: int, hidden: int, seed: int) -> nn.Sequential:
-    """FCS's transport plan: [D, D], or the two linear layers [D, hidden, D] of its Table 4.
+    """Return FCS's transport plan: [D, D], or its Table 4's two linear layers [D, hidden, D].
 
     It starts as the identity, as far as `hidden` allows.
     """

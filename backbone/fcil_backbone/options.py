@@ -21,7 +21,7 @@ _Group = TypeVar("_Group", bound=SettingsGroup)
 
 
 def add_settings(parser: argparse.ArgumentParser, kind: type[SettingsGroup], title: str) -> None:
-    """One option for each field of `kind`. An option left out keeps the preset's value."""
+    """Add one option for each field of `kind`. An option left out keeps the preset's value."""
     group = parser.add_argument_group(f"{title} (the preset gives the defaults)")
     fields = get_type_hints(kind, include_extras=True)
     for name in kind.__struct_fields__:
@@ -34,7 +34,7 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[SettingsGroup], tit
 
 
 def chosen(preset: _Group, arguments: argparse.Namespace) -> _Group:
-    """`preset` with the options that were given."""
+    """Return `preset` with the options that were given."""
     given = {name: getattr(arguments, name) for name in preset.__struct_fields__}
     return preset.changed(**{name: value for name, value in given.items() if value is not None})
 
@@ -64,7 +64,10 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def add_preset(parser: argparse.ArgumentParser, names: Collection[str], default: str) -> None:
-    """`default` tells the user what happens without the option, whose value is then None."""
+    """Add the option --preset.
+
+    `default` tells the user what happens without the option, whose value is then None.
+    """
     parser.add_argument(
         "--preset", choices=names, metavar="NAME", help=f"{', '.join(names)} (default: {default})"
     )

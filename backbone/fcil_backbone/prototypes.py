@@ -27,7 +27,10 @@ class GroupMeans(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor) -> "GroupMeans":
-        """FCS's omega, from features [N, D] of classes [N] with at least MIN_GROUP images each."""
+        """Return FCS's omega, from features [N, D] of classes [N].
+
+        Each class has at least MIN_GROUP images.
+        """
         groups, owners, variances = [], [], []
         for label in sorted(set(labels.tolist())):
             own = features[labels == label]
@@ -44,18 +47,18 @@ class GroupMeans(NamedTuple):
         )
 
     def prototypes(self) -> Tensor:
-        """[C, D]"""
+        """Return the classes' prototypes [C, D]."""
         weights = nn.functional.one_hot(self.labels).T * self.counts
         return weights / weights.sum(1, keepdim=True) @ self.means
 
     @torch.no_grad()
     def calibrated_and_extended(self, calibration: nn.Module, new: "GroupMeans") -> "GroupMeans":
-        """FCS section 4.1: the calibrated old classes, and then the new ones."""
+        """Return the calibrated old classes and then the new ones, as in FCS section 4.1."""
         old = self._replace(means=calibration(self.means))
         return GroupMeans(*(torch.cat(pair) for pair in zip(old, new, strict=True)))
 
     def write(self, path: Path, classes: list[str], space: str) -> None:
-        """The file that `aggregator serve --prototypes` starts a fleet from."""
+        """Write the file that `aggregator serve --prototypes` starts a fleet from."""
         tensors = {"means": self.means, "counts": self.counts, "labels": self.labels}
         metadata = {"classes": json.dumps(classes), "space": space}
         write_atomically(path, safetensors.torch.save(tensors, metadata))

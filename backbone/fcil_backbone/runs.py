@@ -18,13 +18,13 @@ from fcil_proto.errors import InputError, StateError
 from fcil_proto.files import write_atomically
 
 Report: TypeAlias = Callable[[str, int, int], None]
-"""Takes what is being done, how many steps of it are done, and how many there are."""
+"""A callback that takes what is being done, how many steps are done, and how many there are."""
 
 _SETTINGS = "settings.json"
 
 
 def plan(data: Dataset, study: Study) -> tuple[Dataset, list[list[str]]]:
-    """The images that `study` uses, and the classes of each of its tasks."""
+    """Return the images that `study` uses, and the classes of each of its tasks."""
     data = data.validation() if study.validation else data
     data = data if study.per_class is None else data.limited(study.per_class)
     tasks = Scenario.parse(study.scenario).tasks(data.classes, study.order_seed)
@@ -36,7 +36,7 @@ def plan(data: Dataset, study: Study) -> tuple[Dataset, list[list[str]]]:
 
 
 def describe(data: Dataset, tasks: list[list[str]]) -> dict[str, Any]:
-    """Enough about the data to notice that a rerun was given other data."""
+    """Return enough about the data to notice that a rerun was given other data."""
     images = [len(data.train), len(data.test)]
     return {"first_classes": tasks[0], "later_classes": tasks[1:], "images": images}
 
@@ -78,7 +78,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Report]:
-    """One bar on stderr for each thing reported. A log file gets a line for each tenth."""
+    """Show one bar on stderr for each thing reported. A log file gets a line for each tenth."""
     bars: dict[str, TaskID] = {}
     with display.progress_bars() as progress:
 

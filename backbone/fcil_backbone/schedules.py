@@ -12,17 +12,20 @@ _SIZE_STEP = 8
 
 
 def trapezoid(step: int, steps: int) -> float:
-    """The share of the highest rate in a step, which counts from 0: it rises, holds and falls."""
+    """Return the share of the highest rate in a step, which counts from 0.
+
+    The share rises, holds and falls.
+    """
     return max(0, min((step + 1) / (_RISING * steps), 1, (steps - step) / (_FALLING * steps)))
 
 
 def stepped(drops: tuple[float, ...], step: int, steps: int) -> float:
-    """The share of the highest rate in a step. It falls tenfold at each share in `drops`."""
+    """Return the share of the highest rate in a step. It falls tenfold at each share in `drops`."""
     return 0.1 ** sum(step >= drop * steps for drop in drops)
 
 
 def round_rate(recipe: Recipe, round: int, rounds: int) -> float:
-    """The learning rate in a round, which counts from 0. FCLPF's is the exponential one."""
+    """Return the learning rate in a round, which counts from 0. FCLPF's is the exponential one."""
     rounds = max(rounds, 1)
     if recipe.schedule == "trapezoid":
         return recipe.final_rate + (recipe.rate - recipe.final_rate) * trapezoid(round, rounds)
@@ -30,7 +33,7 @@ def round_rate(recipe: Recipe, round: int, rounds: int) -> float:
 
 
 def image_size(settings: Training, step: int, steps: int) -> int:
-    """The side of the images in a step. Each size below the full one gets an equal time.
+    """Return the side of the images in a step. Each size below the full one gets an equal time.
 
     Early steps learn coarse shapes, which a small image shows for a fraction of the arithmetic.
     """

@@ -46,7 +46,7 @@ class SettingsGroup(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A flat group of settings."""
 
     def changed(self, **changes: Any) -> Self:
-        """A checked copy with `changes`, whose values may also be given as text."""
+        """Return a checked copy with `changes`, whose values may also be given as text."""
         try:
             return msgspec.convert(self.values() | changes, type(self), strict=False)
         except msgspec.ValidationError as error:
@@ -136,17 +136,17 @@ class Recipe(Training, frozen=True):
 
 
 def write_recipe(recipe: Recipe, classes: list[str]) -> dict[str, str]:
-    """The strings that travel with a network. `classes` names its outputs."""
+    """Return the strings that travel with a network. `classes` names its outputs."""
     return _as_strings(recipe.values()) | {"format": RECIPE_FORMAT, "classes": json.dumps(classes)}
 
 
 def _as_strings(values: Mapping[str, Any]) -> dict[str, str]:
-    """Those of `values` that are a recipe's."""
+    """Return those of `values` that are a recipe's, as strings."""
     return {name: str(values[name]).lower() for name in Recipe.__struct_fields__ if name in values}
 
 
 def read_recipe(strings: Mapping[str, str]) -> tuple[Recipe, list[str]]:
-    """The inverse of `write_recipe`. Every field must be there and in bounds, and no other."""
+    """Read what `write_recipe` wrote. Every field must be there and in bounds, and no other."""
     fields = dict(strings)
     fields.pop("round", None)  # The aggregator's note of how far it has come.
     found_format = fields.pop("format", None)

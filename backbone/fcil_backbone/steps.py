@@ -24,7 +24,7 @@ class ForwardPass(NamedTuple):
 
 
 def shuffled_batches(count: int, batch: int, generator: Generator) -> tuple[Tensor, ...]:
-    """One epoch's indices, in even batches: a last batch of one image breaks batch norm."""
+    """Return one epoch's indices, in even batches: a last batch of one image breaks batch norm."""
     order = torch.randperm(count, generator=generator, device=generator.device)
     return order.tensor_split(math.ceil(count / batch))
 
@@ -62,7 +62,7 @@ class Descent:
 
 
 def balancing_offsets(network: Network, labels: Tensor) -> Tensor:
-    """For each row of the head, the log of how much commoner its class is than an even share.
+    """Return for each row of the head the log of its class's count over an even share.
 
     With these in the logits (Menon et al., ICLR 2021), the network need not learn which classes
     this device happens to have. Every count is raised by one, so that none is zero.
