@@ -26,7 +26,7 @@ from fcil_proto.names import clean_name, name_key
 
 
 class HeadEvaluation(msgspec.Struct):
-    """Accuracies are in percent.
+    """One head's scores. Accuracies are in percent.
 
     `accuracy` is over the `images` of the classes that the head has, and None if there are none.
     `overall_accuracy` counts the images of the others as wrong. `missing` counts them by class.
@@ -44,27 +44,33 @@ class HeadEvaluation(msgspec.Struct):
 
 
 class Evaluation(msgspec.Struct):
-    """`heads` is newest first. `notes` tells of the files that were left out."""
+    """The scores of a fleet's heads.
+
+    `heads` is newest first. `notes` tells of the files that were left out.
+    """
 
     heads: list[HeadEvaluation]
     notes: list[str]
 
 
 class _CurrentNames:
-    """Gives a class's name as the fleet has it today, after any renames and merges."""
+    """A lookup of a class's name as the fleet has it today, after any renames and merges."""
 
     def __init__(self, db: sa.Connection) -> None:
         in_use = {name_key(row.name): row.name for row in classes.rows(db).values()}
         self._by_key = in_use | classes.aliases(db)
 
     def of(self, names: Iterable[str]) -> list[str]:
-        """A name that the fleet does not have keeps the spelling in which it first came."""
+        """Return each name as the fleet has it today.
+
+        A name that the fleet does not have keeps the spelling in which it first came.
+        """
         return [self._by_key.setdefault(name_key(name), clean_name(name)) for name in names]
 
 
 @dataclass(frozen=True)
 class _StoredHeads:
-    """`extractors` has the file for each space."""
+    """A fleet's stored heads. `extractors` has the file for each space."""
 
     models: dict[HeadRow, Model]
     tag_in_force: int
@@ -113,7 +119,7 @@ def _read_heads(db: sa.Connection, versions: Sequence[int]) -> _StoredHeads:
 
 
 def _embed(extractor: Extractor, found: ClassFolders) -> tuple[Floats, list[str], list[ImageError]]:
-    """The features [N, D] and labels of the images that can be read, and the others' errors."""
+    """Return the features [N, D] and labels of the readable images, and the others' errors."""
     features, labels, errors = [], [], []
     results = extractor.stream(found.paths)
     for label, result in zip(track(found.labels, "Features"), results, strict=True):

@@ -55,7 +55,10 @@ def simulate(arguments: Namespace) -> None:
 
 
 def _experiments(arguments: Namespace) -> list["Experiment"]:
-    """One for each privacy, method and seed. All are checked before an extractor is exported."""
+    """Return an experiment for each privacy, method and seed.
+
+    All are checked before an extractor is exported.
+    """
     from fcil_aggregator.settings import read_values
     from fcil_fleet.simulation import defaults
     from fcil_fleet.simulation.conditions import Teaching
@@ -106,7 +109,7 @@ def _compares_privacy(experiments: list["Experiment"]) -> bool:
 def _fleets(
     privacies: list[str] | None, epsilon: float | None, methods: list[str]
 ) -> list[tuple[str | None, float | None, str]]:
-    """The privacy, the ε and the method of each fleet to run.
+    """Return the privacy, the ε and the method of each fleet to run.
 
     Where both privacies are compared, the ε is the masked fleets', and methods with rounds run
     unmasked only. If that is all of them, `Experiment` refuses the masked fleet.

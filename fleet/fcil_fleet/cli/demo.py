@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _NAMES = "Device A", "Device B"
 _SETTINGS = {"task_quiet": 0.5, "task_spacing": 1.0}
-"""A new head about every second while someone records, so that the other tab keeps up."""
+"""Settings for a new head about every second while someone records, so the other tab keeps up."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _default_extractor() -> Path:
-    """In float32, since int8 needs images from the camera to be calibrated on."""
+    """Return the default extractor's file, exporting it the first time.
+
+    It is in float32, since int8 needs images from the camera to be calibrated on.
+    """
     from importlib.metadata import version
 
     from fcil_fleet.simulation.cache import cache_folder
@@ -83,7 +86,10 @@ def _next_steps(links: dict[str, str], status_page: str) -> str:
 
 
 def _is_at_a_screen() -> bool:
-    """With no desktop, `webbrowser` would start a text browser in this terminal."""
+    """Return whether the command runs in a terminal on a desktop.
+
+    With no desktop, `webbrowser` would start a text browser in this terminal.
+    """
     has_display = bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
     return sys.stdout.isatty() and (has_display or sys.platform in ("darwin", "win32"))
 

@@ -1,4 +1,4 @@
-"""`fcil-fleet load`."""
+"""The subcommand `fcil-fleet load`."""
 
 import argparse
 

@@ -9,9 +9,12 @@ from fcil_proto.errors import InputError
 _NAMES = "zero", "one", "two", "three", "four", "five"
 _LESSONS = {"first": _NAMES[:3], "second": _NAMES[3:5], "third": _NAMES[5:]}
 _TRAINING_IMAGES, _TEST_IMAGES = 40, 10
-"""Of each class."""
+"""The training and the test images of each class."""
 _SIDE = 64
-"""The digits have 8 pixels a side, which is too few to look at."""
+"""The side of a sample image, in pixels.
+
+The digits have 8 pixels a side, which is too few to look at.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,13 +11,13 @@ from fcil_proto.errors import StateError
 
 
 class _ServerProcess:
-    """The log is `state` with the suffix .log."""
+    """A server in a child process. Its log is `state` with the suffix .log."""
 
     def __init__(self, state: Path) -> None:
         self.state, self.log = state, state.with_suffix(".log")
 
     def _launch(self, arguments: list[str], banner_pattern: str) -> tuple[str, ...]:
-        """Returns the pattern's groups, once the server has printed it."""
+        """Start the server, and return the pattern's groups once the server has printed it."""
         program = ["-c", "from fcil_aggregator.cli import main; main()"]
         command = [sys.executable, *program, *arguments, "--state", str(self.state)]
         with self.log.open("ab") as log:
@@ -44,7 +44,12 @@ class _ServerProcess:
 
 
 class AggregatorProcess(_ServerProcess):
-    """`aggregator serve`. `settings` go into a TOML file."""
+    """`aggregator serve` in a child process, on the state folder `state`.
+
+    `settings` go into a TOML file.
+
+    Raises StateError if the server does not start.
+    """
 
     def __init__(self, state: Path, **settings: Any) -> None:
         super().__init__(state)
@@ -63,7 +68,10 @@ class AggregatorProcess(_ServerProcess):
 
 
 class HelperProcess(_ServerProcess):
-    """`aggregator helper`."""
+    """`aggregator helper` in a child process, on the state folder `state`.
+
+    Raises StateError if the server does not start.
+    """
 
     def __init__(self, state: Path) -> None:
         super().__init__(state)

@@ -25,20 +25,23 @@ _PUBLIC_IMAGES = 500
 
 
 class Fleet:
-    """A real aggregator and real devices on loopback. Leaving `with` deletes it all.
+    """A real aggregator and real devices on loopback. Leaving `with` deletes all their state.
 
     Args:
         devices: How many devices to start with. `fleet[0]` is the first.
-        extractor: A file, "tiny" for the built-in one, or None for a fleet that has none yet.
+        extractor: An extractor file, "tiny" for the built-in one, or None for a fleet that has none
+            yet.
         features: The length of the vectors, for a fleet of plain vectors.
         space: The name of those vectors' embedding.
-        method: How heads are learned.
-        privacy: "masked" runs a real helper too, which approves any terms.
+        method: The name of the method by which heads are learned.
+        privacy: "floor" or "masked". A masked fleet runs a real helper too, which approves any
+            terms.
         epsilon: The ε of a masked fleet. No seed repeats its noise.
-        public: With an ε, a folder of images or a .npy file. The tiny extractor needs none.
+        public: With an ε, a folder of public images or a .npy file of their features. The tiny
+            extractor needs none.
         seed: The seed of the made-up images and of the aggregator.
         link: A link such as "lte-m", to which every device is really throttled.
-        trainers: One for each of the first devices, for whole-network training.
+        trainers: A trainer for each of the first devices, for whole-network training.
         settings: The aggregator's settings.
         timeout: The seconds that each wait may take.
         **device_options: Options for every `Device`.
@@ -113,7 +116,11 @@ class Fleet:
         return file
 
     def add_device(self, **options: Any) -> Device:
-        """Add a device, joined and up to date. `extractor=None` makes it download the file."""
+        """Add a device that has joined the fleet and is up to date, and return it.
+
+        `options` go to its `Device`, and override the fleet's `device_options`. `extractor=None`
+        makes the device download the extractor file.
+        """
         index, wire = len(self.devices), FaultyProxy(self._loop, self._host.target)
         self.wires.append(wire)
         own: dict[str, Any] = {"name": f"device-{index}", "helper": ""}
@@ -130,7 +137,7 @@ class Fleet:
         return Device(self.device_state(index), join, **self._options[index])
 
     def device_state(self, device: int) -> Path:
-        """Return a device's state folder."""
+        """Return the state folder of the device whose index is `device`."""
         return self.folder / f"device-{device}"
 
     def __getitem__(self, device: int) -> Device:
@@ -142,15 +149,21 @@ class Fleet:
     # Learning
 
     def images(self, label: str, count: int = 10) -> list[Pixels]:
-        """Make up new images of a class, which the tiny extractor tells from any other class."""
+        """Make up `count` new images of the class `label`, and return them as uint8 arrays.
+
+        The tiny extractor tells them from the images of any other class.
+        """
         return tiny_images(label, count, self._rng)
 
     def image(self, label: str) -> Pixels:
-        """Make up one new image of a class."""
+        """Make up one new image of the class `label`, and return it as a uint8 array."""
         return self.images(label, 1)[0]
 
     def teach(self, device: int, *labels: str, count: int = 10) -> None:
-        """Have a device learn made-up images of these classes, as one `task`."""
+        """Have a device learn `count` made-up images of each class in `labels`, as one `task`.
+
+        `device` is the device's index.
+        """
         with self.task():
             for label in labels:
                 self[device].learn(self.images(label, count), label)
@@ -159,7 +172,12 @@ class Fleet:
 
     @contextlib.contextmanager
     def task(self) -> Iterator[None]:
-        """Make one task of all that a `with` block learns, and give linked devices its head."""
+        """Make one task of all that a `with` block learns, and give linked devices its head.
+
+        A `task` inside another is part of the outer one. Raises `SyncError` if a linked device
+        cannot share or sync within the fleet's `timeout`, and `MethodError` if the method fails to
+        build the head.
+        """
         if self._in_task:
             yield
             return
@@ -177,12 +195,18 @@ class Fleet:
             device.sync(self._timeout)
 
     def sync(self) -> None:
-        """Share what linked devices hold, and bring them the head with it and with any edit."""
+        """Have linked devices share what they hold, and bring them the head that follows.
+
+        That head also has any edit of the operator's. The errors are as in `task`.
+        """
         with self.task():
             pass
 
     def upgrade(self, extractor: Path | str) -> None:
-        """Do as `aggregator upgrade` does. On return, linked devices have the new extractor."""
+        """Offer the fleet a new extractor file, as `aggregator upgrade` does.
+
+        `extractor` is the file's path. On return, linked devices have the new extractor.
+        """
         self.operator.upgrade(Path(extractor))
         self.sync()
 
@@ -197,23 +221,27 @@ class Fleet:
         ]
 
     def status(self) -> FleetStatus:
-        """Return what `aggregator status` shows."""
+        """Return what `aggregator status` shows, as a `FleetStatus`."""
         return self._host.status()
 
     # Faults
 
     def cut(self, device: int, *, silently: bool = False) -> None:
-        """Take a device's link down. Cut `silently`, it is half open: neither side is told."""
+        """Take down the link of the device whose index is `device`, until `restore`.
+
+        A link that is cut `silently` is half open: neither side is told.
+        """
         self.wires[device].set("frozen" if silently else "cut")
 
     def restore(self, device: int) -> None:
-        """Bring a device's link back after `cut`."""
+        """Bring back the link of the device whose index is `device`, after `cut`."""
         self.wires[device].set("up")
 
     def restart_device(self, device: int, join: str | None = None, **options: Any) -> Device:
-        """Close a device and open its state again, with any new options.
+        """Close a device, open its state again, and return the new `Device`.
 
-        After its `leave`, `join` is a code of this fleet or of another.
+        `device` is the device's index, and `options` override those that it had. After the device's
+        `leave`, `join` is a code of this fleet or of another.
         """
         self.devices[device].close()
         self._options[device] |= options
@@ -225,18 +253,24 @@ class Fleet:
         self._host.stop()
 
     def restart_aggregator(self) -> None:
-        """Start the aggregator again from its state."""
+        """Stop the aggregator if it is running, and start it again from its state."""
         self._host.stop()
         self._host.start()
         for wire in self.wires:
             wire.target = self._host.target
 
     def stop_helper(self) -> None:
-        """Stop a masked fleet's helper, and keep its state."""
+        """Stop a masked fleet's helper, and keep its state.
+
+        Raises `InputError` if the fleet is not masked.
+        """
         self._live_helper().stop()
 
     def restart_helper(self) -> None:
-        """Start a masked fleet's helper again from its state."""
+        """Stop a masked fleet's helper if it is running, and start it again from its state.
+
+        Raises `InputError` if the fleet is not masked.
+        """
         self._live_helper().stop()
         self._live_helper().start()
 

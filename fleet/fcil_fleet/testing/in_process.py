@@ -42,7 +42,7 @@ class InProcessAggregator:
         self._loop.run(self._stack.aclose())
 
     def settle(self, timeout: float) -> None:
-        """Wait for the head that an operator's command has called for.
+        """Wait up to `timeout` seconds for the head that an operator's command has called for.
 
         Raises MethodError if the method fails to build it.
         """
@@ -69,7 +69,11 @@ class InProcessAggregator:
 
 
 def is_masked(privacy: str | None, epsilon: float | None) -> bool:
-    """An ε needs masked sums, so it makes them the default."""
+    """Return whether a fleet with this `privacy` and `epsilon` is masked.
+
+    An ε needs masked sums, so it makes them the default. Raises `InputError` for an unknown
+    `privacy`, or for "floor" with an ε.
+    """
     if privacy not in (None, "floor", "masked"):
         raise InputError(f'`privacy` is "floor" or "masked", not {privacy!r}.')
     if privacy == "floor" and epsilon is not None:
@@ -78,7 +82,9 @@ def is_masked(privacy: str | None, epsilon: float | None) -> bool:
 
 
 class InProcessHelper:
-    """It comes back on its port. `store` gives out codes.
+    """A helper inside this process, which comes back on its port after a restart.
+
+    `store` gives out codes.
 
     It approves a change of the fleet's terms by itself, unless it starts with `approves_all` off.
     """
@@ -104,7 +110,7 @@ class InProcessHelper:
         self._loop.run(self._stack.aclose())
 
     def settings(self, epsilon: float | None = None, public: Path | None = None) -> dict[str, Any]:
-        """Those of an aggregator that uses this helper."""
+        """Return the settings of an aggregator that uses this helper."""
         return {"helper": self.store.pair(), "epsilon": epsilon, "public": public and str(public)}
 
     def close(self) -> None:

@@ -7,9 +7,10 @@ from fcil_proto.errors import InputError
 
 @dataclass(frozen=True)
 class LinkProfile:
-    """Rates in kbit/s and the round trip in seconds.
+    """The speed of a link: rates `up` and `down` in kbit/s, and `latency`.
 
-    In every `period` seconds the link passes nothing for the last `outage`.
+    `latency` is the round trip in seconds. In every `period` seconds the link passes nothing for
+    the last `outage` seconds.
     """
 
     up: float
@@ -20,7 +21,11 @@ class LinkProfile:
 
     @classmethod
     def parse(cls, text: str) -> "LinkProfile":
-        """A profile's name, or `rate=20,latency=2` with any of up, down, outage and period."""
+        """Return the profile that `text` names or describes.
+
+        `text` is a profile's name, or `rate=20,latency=2` with any of `up`, `down`, `outage` and
+        `period`. Raises `InputError` for anything else.
+        """
         for name, known in PROFILES.items():
             if name.replace("-", "") == text.strip().lower().replace("-", "").replace(" ", ""):
                 return known
@@ -39,12 +44,15 @@ class LinkProfile:
         )
 
     def __str__(self) -> str:
-        """As `parse` reads it."""
+        """Return the profile as text that `parse` reads."""
         values = ",".join(f"{key}={value:g}" for key, value in asdict(self).items())
         return next((name for name, known in PROFILES.items() if known == self), values)
 
     def seconds(self, up: float, down: float, trips: float) -> float:
-        """For bytes that go one after another, in `trips` questions and answers."""
+        """Return the seconds that the link takes to send `up` bytes and receive `down` bytes.
+
+        The bytes go one after another, in `trips` questions and answers.
+        """
         busy = up / (125 * self.up) + down / (125 * self.down) + trips * self.latency
         return busy / (1 - self.outage / self.period)
 
@@ -74,7 +82,10 @@ class Phase:
 def task_seconds(
     link: LinkProfile, sharing: list[Phase], a_round: list[Phase], rounds: int, pulling: list[Phase]
 ) -> float:
-    """Devices work side by side on links of their own, and each step waits for the slowest."""
+    """Return the seconds that a task takes: sharing, `rounds` rounds, and pulling the head.
+
+    Devices work side by side on links of their own, and each step waits for the slowest.
+    """
     share, one, pull = (
         max((phase.seconds(link) for phase in step), default=0.0)
         for step in (sharing, a_round, pulling)

@@ -15,7 +15,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def fcil_fleet(request: pytest.FixtureRequest) -> Iterator["Fleet"]:
-    """A real aggregator and three real devices. Mark the test `fcil_fleet(devices=10)` for more."""
+    """Provide a `Fleet` with a real aggregator and three real devices.
+
+    To give `Fleet` other arguments, mark the test, as in `fcil_fleet(devices=10)`.
+    """
     from fcil_fleet.testing.fleet import Fleet
 
     marker = request.node.get_closest_marker("fcil_fleet")

@@ -16,9 +16,10 @@ _SLICES_IN_FLIGHT = 256
 
 
 class FaultyProxy:
-    """`cut` drops connections and refuses new ones. `frozen` swallows bytes and tells no one.
+    """A TCP relay on loopback to `target`, whose link can be made to fail with `set`.
 
-    `deaf` swallows only those on their way to the device, so it sends things twice.
+    The state `cut` drops connections and refuses new ones. `frozen` swallows bytes and tells no
+    one. `deaf` swallows only those on their way to the device, so the device sends things twice.
     """
 
     def __init__(
@@ -34,14 +35,17 @@ class FaultyProxy:
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
 
     def set(self, state: LinkState) -> None:
-        """A stream that lost bytes cannot go on, so it is dropped when the link comes up."""
+        """Put the link into `state`: "up", "cut", "frozen" or "deaf".
+
+        A stream that lost bytes cannot go on, so it is dropped when the link comes up.
+        """
         drops = state == "cut" or (self.state != "up" and state == "up")
         self.state = state
         if drops:
             self._loop.run(self._drop())
 
     def freeze_open_connections(self) -> None:
-        """They fall silent for good, as in a failover. New ones work."""
+        """Have the open connections fall silent for good, as in a failover. New ones work."""
         self._frozen_before = time.monotonic()
 
     def close(self) -> None:

@@ -17,12 +17,19 @@ _VARIATION = 42
 """Grey levels by which each block of an image differs from its class's pattern. That keeps two
 images of a class about as alike as two photos of one, and far less alike than two frames."""
 _SCALE = 0.3
-"""It is less than the usual squared distance within a class, so that no two images are one view."""
+"""The tiny extractor's scale.
+
+It is less than the usual squared distance within a class, so that no two images are one view.
+"""
 
 
 @functools.cache
 def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
-    """A random layer over an image's 4 x 4 colour layout. More features extend fewer."""
+    """Return the content of an extractor file that gives `features` values for an image.
+
+    The network is a random layer, drawn from `seed`, over an image's 4 x 4 colour layout. With more
+    features, the first ones stay the same.
+    """
     weights = np.random.default_rng(seed).normal(size=(features, 4 * 4 * 3)).T / 500
     steps = Steps("tiny")
     x = steps.add("Transpose", steps.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
@@ -41,7 +48,10 @@ def tiny_extractor(features: int = 64, seed: int = 0) -> bytes:
 
 
 def tiny_images(label: str, count: int, rng: np.random.Generator) -> list[Pixels]:
-    """Variations on a pattern that depends on the class's name alone. Each is a distinct view."""
+    """Return `count` images of the class `label`, drawn with `rng`. Each is a distinct view.
+
+    They are variations on a pattern that depends on the class's name alone.
+    """
     seed = hashlib.sha256(name_key(label).encode()).digest()
     pattern = np.random.default_rng(list(seed)).uniform(30, 225, (4, 4, 3))
     # Whole blocks vary, since the extractor would average noise in single pixels away.

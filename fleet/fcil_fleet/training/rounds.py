@@ -32,7 +32,7 @@ class _SharedRound:
 
 @dataclass
 class _SimulatedTrainer:
-    """Takes its turn on the one processor, and ends a round that cannot succeed.
+    """A trainer that takes its turn on the one processor, and ends a round that cannot succeed.
 
     Left alone, the aggregator would wait for other devices to come.
     """

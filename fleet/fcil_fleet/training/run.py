@@ -50,7 +50,9 @@ def _read_results(path: Path) -> dict[str, Any]:
 
 @dataclass(kw_only=True)
 class FederatedRun:
-    """Saves to `folder` after every whole-network round and every method, and goes on from there.
+    """A run of the experiment.
+
+    It saves to `folder` after every whole-network round and every method, and goes on from there.
 
     `weights` names a published ResNet-18 to fine-tune. `int8` is for the export.
     """
@@ -79,7 +81,9 @@ class FederatedRun:
     def train(
         self, methods: Sequence[str], report: Report, first_task_from: Path | None = None
     ) -> dict[str, Any]:
-        """The content of results.json, which keeps the methods of earlier calls too.
+        """Run `methods`, and return the content of results.json.
+
+        That file keeps the methods of earlier calls too.
 
         `first_task_from` is a run whose first task this one would repeat.
         """
@@ -129,7 +133,7 @@ class FederatedRun:
         return self._head(method, report)
 
     def _head(self, method: str, report: Report) -> dict[str, Any]:
-        """Every task, the first included, by a method that trains only a head."""
+        """Learn every task, the first included, by a method that trains only a head."""
         rounds = self.federation.head_rounds
         experiment = Experiment(
             dataset=self.data,
@@ -149,7 +153,7 @@ class FederatedRun:
         return dict(json.loads(figures))
 
     def _whole_network(self, proximal: float, report: Report) -> dict[str, Any]:
-        """The baselines of FCLPF's tables: the same rounds again, on each task's images alone."""
+        """Run a baseline of FCLPF's tables: the same rounds again, on each task's images alone."""
         first = self.recipe.changed(proximal=proximal)
         later = first.changed(batch=self.federation.later_batch)
         trained = self._learn(0, self._start(first), report)
