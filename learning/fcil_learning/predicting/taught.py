@@ -115,8 +115,8 @@ class LatestRows:
 class RunningStatistics:
     """Statistics of views that come a page at a time. Only a sample of them is kept.
 
-    The aggregator's `Pool` keeps every class's groups so that it can take them out again, for
-    which a device has no room.
+    The aggregator's `StatisticsPool` keeps every class's groups so that it can take them out again,
+    for which a device has no room.
     """
 
     def __init__(self) -> None:
