@@ -1,4 +1,4 @@
-"""The accuracy and byte figures of docs/results.md, one section a run.
+"""The accuracy and byte figures of docs/benchmarks/accuracy.md, one section a run.
 
     python benchmarks/accuracy.py SECTION --data CIFAR_FOLDER --extractors FOLDER
 

@@ -1,4 +1,4 @@
-"""How near an aggregator can come to single images' features: the table of docs/updates.md.
+"""How near an aggregator can come to single images' features, for docs/benchmarks/privacy.md.
 
     python benchmarks/leakage.py defended undefended --data CIFAR_FOLDER --extractors FOLDER
 

@@ -1,4 +1,4 @@
-"""How often the model of outliers is right, over many draws: the second table of docs/operating.md.
+"""How often the model of outliers is right, over many draws, for docs/benchmarks/harm.md.
 
     python benchmarks/outliers.py cifar --data CIFAR_FOLDER --extractors FOLDER [--validation]
     python benchmarks/outliers.py real --data REAL_FOLDER --extractors FOLDER [--validation]

@@ -1,4 +1,4 @@
-"""The figures of docs/operating.md: accuracy with no test set, what is set aside, and repair.
+"""The figures of docs/benchmarks/harm.md: accuracy with no test set, what is set aside, and repair.
 
     python benchmarks/quality.py SECTION --data CIFAR_FOLDER --extractors FOLDER
 

@@ -1,4 +1,4 @@
-"""The figures of docs/real-results.md: real photos and clips, through real devices and fleets.
+"""The figures of docs/benchmarks/real-data.md, through real devices and fleets.
 
     python benchmarks/real.py SECTION... --data FOLDER --cache FOLDER [--tuning]
 

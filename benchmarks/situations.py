@@ -1,4 +1,4 @@
-"""The default method away from the papers' scenarios: the later tables of docs/results.md.
+"""The default method away from the papers' scenarios, for docs/benchmarks/accuracy.md.
 
 python benchmarks/situations.py SECTION --data CIFAR_FOLDER --extractors FOLDER [--validation]
 """

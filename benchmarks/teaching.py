@@ -1,4 +1,4 @@
-"""The figures of docs/teaching-results.md, through real devices and fleets.
+"""The figures of docs/benchmarks/teaching.md, through real devices and fleets.
 
     python benchmarks/teaching.py SECTION --data FOLDER --extractors FOLDER [--validation]
 

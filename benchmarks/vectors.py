@@ -1,4 +1,4 @@
-"""Fleets of plain vectors against scikit-learn on standardised rows: the table in docs/vectors.md.
+"""Fleets of plain vectors against scikit-learn, for docs/benchmarks/accuracy.md.
 
 python benchmarks/vectors.py [--method NAME] [--seed N] [CASE ...]
 """

@@ -1,4 +1,4 @@
-# The aggregator. Build it from the repository's root, as docs/deploying.md shows.
+# The aggregator. Build it from the repository's root, as docs/guides/deploy.md shows.
 FROM python:3.11-slim
 
 COPY . /src

@@ -1,4 +1,4 @@
-# One device behind its HTTP API. Build it from the repository's root, as docs/deploying.md shows.
+# One device behind its HTTP API. Build it from the repository's root, as docs/guides/deploy.md shows.
 FROM python:3.11-slim
 
 COPY . /src

@@ -1,4 +1,4 @@
-"""What docs/teaching.md promises of a device's record, as plainly as it can be written.
+"""What docs/guides/teach.md promises of a device's record, as plainly as it can be written.
 
 Every image here is a distinct view, but for its subject.
 """

@@ -176,7 +176,7 @@ def _hint(key: str) -> str:
     if any(word in key.lower() for word in ("mask", "priva", "secure", "noise")):
         return (
             "A fleet is masked by `helper`, a code from `aggregator helper pair`, and `epsilon` "
-            "adds noise. See docs/privacy.md."
+            "adds noise. See docs/guides/mask.md."
         )
     return "docs/reference/settings.md lists the keys."
 

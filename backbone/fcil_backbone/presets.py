@@ -24,7 +24,7 @@ FCS_FIRST_STAGE: dict[str, Any] = {
 }
 FEDERATED_FCS = FCS_FIRST_STAGE | {"final_rate": 1e-4}
 
-# Our recipe. docs/training.md gives the reason for each part, and what the whole measures.
+# Our recipe. docs/benchmarks/from-scratch.md gives the reason for each part, and its results.
 QUICK_DESCENT: dict[str, Any] = {
     "optimizer": "sgd",
     "rate": 0.08,

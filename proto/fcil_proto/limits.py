@@ -1,4 +1,4 @@
-"""The protocol's limits. Each is set well above real use; docs/protocol.md lists them."""
+"""The protocol's limits. Each is set well above real use; docs/reference/protocol.md lists them."""
 
 CHUNK_BYTES = 64 * 1024
 """The size of the slices in which a device fetches the extractor file."""

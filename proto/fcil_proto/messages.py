@@ -1,4 +1,4 @@
-"""Every message of protocol version 2. docs/protocol.md tells how they follow one another.
+"""Every message of protocol version 2. docs/reference/protocol.md tells their order.
 
 A field that the reader does not know is ignored, so a field with a default can be added at any
 time. A new message needs a feature, agreed in `Hello` and `Welcome`. Nothing here is stored as it
@@ -75,7 +75,7 @@ class Refusal(Message, frozen=True):
     """The answer to anything that is not accepted. Only `retry` is worth trying again unchanged.
 
     The other codes are `malformed`, `unauthorised`, `revoked`, `cloned`, `extractor`, `limit`,
-    `gap`, `basis` and `masked`. docs/protocol.md tells what each asks of the device.
+    `gap`, `basis` and `masked`. docs/reference/protocol.md tells what each asks of the device.
     """
 
     code: str
@@ -448,7 +448,7 @@ class Review(Message, frozen=True):
 
 
 class LeftOutGroups(Record, frozen=True):
-    """Groups that no head reads. docs/protocol.md lists the reasons.
+    """Groups that no head reads. docs/reference/protocol.md lists the reasons.
 
     `cause` is `expired` or `blocked` for groups that a rule of the operator's has `dropped`.
     """

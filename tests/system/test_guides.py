@@ -1,6 +1,7 @@
-"""Every code block of the guides runs, in order, in a folder with these things in it:
+"""Every `sh` and `python` block of the guides runs, in order, in a folder with these things in it:
 
 extractor.onnx, better.onnx, photo.jpg, and photos/ and data/ with class folders.
+test_manual.py checks the commands in `bash` blocks, which need more than a test has.
 """
 
 import contextlib
@@ -47,37 +48,57 @@ def run(*command):
     return Path("output").read_text()
 
 
+def test_the_tutorial():
+    Path("app.py").write_text(blocks("tutorial.md", "python"))
+    script = blocks("tutorial.md", "sh").replace("8765", str(free_port()))
+    said = run("bash", "-ec", script.replace("kill %1", "python app.py; kill %1"))
+    assert re.search(r"zero/0.png: zero.*\n.*four/0.png: (?!four)", said)
+    for shown in blocks("tutorial.md", "text").splitlines():
+        assert re.sub(r" \d+%", "", shown) in said
+    assert "five/0.png: fife" in said
+    assert "['five', 'four', 'one', 'three', 'two', 'zero']\nfive\n" in said
+    assert float(re.search(r"All\W+60\W+([\d.]+)%", said)[1]) >= 90
+
+
+def test_the_readmes_app(fcil_fleet, monkeypatch):
+    monkeypatch.setenv("FCIL_JOIN", fcil_fleet.operator.invite())
+    assert run(sys.executable, "-c", blocks("../README.md", "python")).startswith("cat ")
+
+
 def test_embedding(fcil_fleet, monkeypatch):
     monkeypatch.setenv("FCIL_JOIN", fcil_fleet.operator.invite())
-    assert "cat" in run(sys.executable, "-c", blocks("embedding.md", "python"))
-    run("bash", "-ec", blocks("embedding.md", "sh"))
+    assert "cat" in run(sys.executable, "-c", blocks("guides/embed.md", "python"))
+    run("bash", "-ec", blocks("guides/embed.md", "sh"))
     assert Path("classifier.onnx").exists()
 
 
 def test_teaching(fcil_fleet, monkeypatch):
     monkeypatch.setenv("FCIL_JOIN", fcil_fleet.operator.invite())
-    said = run(sys.executable, "-c", blocks("teaching.md", "python"))
+    said = run(sys.executable, "-c", blocks("guides/teach.md", "python"))
     assert "4 more owls, please\n10 images are dogs now\n4 other cats" in said
-    assert "private data" in run("bash", "-ec", blocks("teaching.md", "sh"))
+    assert "private data" in run("bash", "-ec", blocks("guides/teach.md", "sh"))
 
 
 def test_watching():
     for name in "empty", "mug", "box", "tin":
         write_video(f"{name}.mp4", [scene(name, seed) for seed in range(20, 40)])
     write_video("belt.mp4", story(("empty", 2), ("mug", 2), ("tin", 2)))
-    said = run(sys.executable, "-c", blocks("watching.md", "python"))
+    said = run(sys.executable, "-c", blocks("guides/watch.md", "python"))
     assert re.match(r"0.8 s: empty .*\n2.8 s: mug .*\n4.8 s: something new\n", said)
     assert "On the right: mug" in said
     assert "Now in view: empty" in said
-    said = run("bash", "-ec", blocks("watching.md", "sh"))
+    said = run("bash", "-ec", blocks("guides/watch.md", "sh"))
     assert "4.8 s: tin" in said
     assert '{"label": "mug", "unknown": false' in said
 
 
-def test_serving():
-    Path("fleet.toml").write_text(blocks("serving.md", "toml").replace("8765", str(free_port())))
-    script, merge = blocks("serving.md", "sh"), "aggregator class merge"
-    said = run("bash", "-ec", script.replace(merge, blocks("operating.md", "sh") + merge, 1))
+def test_deploying_repairing_and_changing_the_extractor():
+    settings = blocks("guides/deploy.md", "toml")
+    Path("fleet.toml").write_text(settings.replace("8765", str(free_port())))
+    while_serving = blocks("guides/extractor.md", "sh") + blocks("guides/repair.md", "sh")
+    backup = "aggregator backup"
+    script = blocks("guides/deploy.md", "sh").replace(backup, while_serving + backup, 1)
+    said = run("bash", "-ec", script)
     assert "Stopped." in said
     assert "Dropped 10 images" in said
     assert Path("restored/aggregator.db").exists()
@@ -87,20 +108,20 @@ def test_serving():
 def test_privacy(noise):
     for seed, site in enumerate(["porch", "gate", "yard"], 2):
         write_classes(Path("sites", site), {"cat": 4, "dog": 4}, seed)
-    script = blocks("privacy.md", "sh").replace("8767", str(free_port()))
+    script = blocks("guides/mask.md", "sh").replace("8767", str(free_port()))
     said = run("bash", "-ec", script.replace("8765", f"{free_port()} {noise}"))
     assert "cat: 4 images are waiting for other devices" in said
     assert "The fleet has 2 classes and 8 images from here." in said
     assert f"Privacy: masked sums{', with ε = 20' * bool(noise)}" in said
     assert said.count("Stopped.") == 2
     if not noise:
-        assert "{'cat': 10}" in run(sys.executable, "-c", blocks("privacy.md", "python"))
+        assert "{'cat': 10}" in run(sys.executable, "-c", blocks("guides/mask.md", "python"))
 
 
 def test_replacing_a_device(fcil_fleet):
-    script = blocks("replacing-a-device.md", "sh").replace("8765", str(free_port()))
+    script = blocks("guides/replace.md", "sh").replace("8765", str(free_port()))
     script = script.replace("8766", str(free_port()))
-    Path("moving.py").write_text(blocks("replacing-a-device.md", "python"))
+    Path("moving.py").write_text(blocks("guides/replace.md", "python"))
     code = fcil_fleet.operator.invite()
     app = f"aggregator status --state shop; FCIL_JOIN={code} {sys.executable} moving.py; kill"
     said = run("bash", "-ec", script.replace("kill", app))
@@ -111,10 +132,10 @@ def test_replacing_a_device(fcil_fleet):
 
 
 def test_measuring():
-    assert "full-model FedAvg" in run("bash", "-ec", blocks("measuring.md", "sh"))
+    assert "full-model FedAvg" in run("bash", "-ec", blocks("guides/measure.md", "sh"))
     assert Path("results/report.html").exists()
 
 
 def test_testing():
-    Path("test_guide.py").write_text(blocks("testing.md", "python"))
+    Path("test_guide.py").write_text(blocks("guides/test.md", "python"))
     assert "3 passed" in run("pytest", "test_guide.py")

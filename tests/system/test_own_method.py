@@ -1,4 +1,4 @@
-"""The package of docs/own-method.md is really installed, and runs wherever a method can."""
+"""The package of docs/guides/own-method.md is really installed, and runs wherever a method can."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from fcil_proto.errors import InputError, MethodError
 from support import SCRIPTS, command, guide_blocks, ledger_groups
 from vector_data import blobs, write_npz
 
-GUIDE = "own-method.md"
+GUIDE = "guides/own-method.md"
 HEADER = "from fcil_learning.methods import *\n"
 
 

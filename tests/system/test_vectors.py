@@ -47,7 +47,7 @@ def fleet():
 
 
 def test_the_guide_runs_with_no_onnxruntime(tmp_path, monkeypatch):
-    script = guide_blocks("vectors.md", "python")
+    script = guide_blocks("guides/vectors.md", "python")
     script += "\nimport sys\nassert not {'onnxruntime', 'openvino', 'onnx'} & sys.modules.keys()"
     with Fleet(0, features=4, space="my-embedding") as fleet:
         monkeypatch.setenv("FCIL_JOIN", fleet.operator.invite())

@@ -38,7 +38,7 @@ class Trouble(msgspec.Struct):
 
 
 class Privacy(msgspec.Struct):
-    """How a fleet protects its devices' views. docs/privacy.md describes each field."""
+    """How a fleet protects its devices' views. docs/reference/reports.md describes each field."""
 
     mode: str
     epsilon: float | None = None

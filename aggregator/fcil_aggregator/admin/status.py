@@ -65,7 +65,7 @@ class MergeSuggestion(msgspec.Struct):
 
 
 class FleetStatus(msgspec.Struct):
-    """The state of a fleet. docs/operating.md describes each field."""
+    """The state of a fleet. docs/reference/reports.md describes each field."""
 
     serving: int
     method: str

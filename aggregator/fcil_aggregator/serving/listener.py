@@ -48,7 +48,7 @@ class AdmittingSocket(socket.socket):
         if is_full and not self._was_full:
             log.warning(
                 "This process can hold %d links on this system, and turns others away. "
-                "docs/sizing.md tells how to serve more.",
+                "docs/guides/deploy.md tells how to serve more.",
                 self._max_links,
             )
         self._was_full = is_full

@@ -34,7 +34,7 @@ class Use(enum.IntEnum):
 
 
 class GroupState(enum.IntEnum):
-    """What the device knows of a group's place in the fleet. docs/architecture.md has a diagram."""
+    """A group's known place in the fleet. docs/explanation/architecture.md has a diagram."""
 
     OFFERED = 1
     """The group is in a contribution that has not been acknowledged."""

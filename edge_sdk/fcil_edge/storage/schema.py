@@ -1,7 +1,8 @@
 """The tables of `device.db`, and the migrations that lead to them.
 
 A `class` column holds the `name_key` of a label as the app gave it, never as the fleet renamed it.
-The module of each table's name says what its rows mean. docs/architecture.md has a picture.
+The module of each table's name says what its rows mean.
+docs/explanation/architecture.md tells how the tables fit together.
 """
 
 import contextlib

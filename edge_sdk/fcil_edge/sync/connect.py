@@ -126,7 +126,7 @@ def _status_error(code: JoinCode, response: Response) -> Exception:
             "proxy",
             f"A proxy at {code.url} does not pass websockets on (HTTP {status}). It must use "
             "HTTP/1.1, and pass on the Upgrade and Connection headers, as the nginx settings in "
-            "docs/embedding.md do.",
+            "docs/guides/deploy.md do.",
         )
     return ProxyError(
         f"a proxy answered HTTP {status} in the aggregator's place; its log tells whether the "

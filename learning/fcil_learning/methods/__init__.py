@@ -1,4 +1,4 @@
-"""The methods, and all that a method of your own needs. docs/own-method.md builds one.
+"""The methods, and all that a method of your own needs. docs/guides/own-method.md builds one.
 
 Each name is loaded when it is first used, so that `--help` can list the methods without numpy.
 """

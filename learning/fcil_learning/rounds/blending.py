@@ -18,8 +18,8 @@ The noise is added to the weights. It is therefore a random sum of the device's 
 in each direction as they are. `gradient` seeds it with a hash of the head and all of the features,
 so a run is repeatable, and only someone who has those features can predict it.
 
-This is not differential privacy, and views that are alike show together. docs/updates.md has the
-measurements.
+This is not differential privacy, and views that are alike show together.
+docs/benchmarks/privacy.md has the measurements.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 """A round of `fclpf-warm`: a device's loss and gradient, and the gradient that was expected.
 
 The gradient is only the part that group means cannot give: how errors vary with features inside
-each group. docs/updates.md says what it reveals.
+each group. docs/explanation/privacy.md says what it reveals.
 """
 
 import hashlib

@@ -1,1 +1,1 @@
-"""Masked sums: what devices, the aggregator and the helper all need. See docs/privacy.md."""
+"""Masked sums: what devices, the aggregator and the helper all need. See docs/guides/mask.md."""

@@ -1,4 +1,4 @@
-"""What an aggregator asks of the helper, and the answers. docs/protocol.md has the exchange."""
+"""What an aggregator asks of the helper, and the answers. See docs/reference/protocol.md."""
 
 from typing import Annotated, Any, TypeAlias
 

@@ -21,7 +21,7 @@ HUGE = zlib.compress(bytes(2**21))
 
 @pytest.fixture(autouse=True)
 def _silent(capfd, caplog, recwarn):
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # As docs/extractors.md has it.
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # As docs/reference/images.md has it.
     yield
     assert (*capfd.readouterr(), caplog.get_records("call"), recwarn.list) == ("", "", [], [])
 

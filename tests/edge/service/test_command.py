@@ -3,13 +3,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 from service_support import Client, photos, running, subcommand
-from support import samples, write_classes
+from support import guide_blocks, samples, write_classes
 
 SERVE = [*subcommand("fcil_edge.cli.serving"), "serve"]
-GUIDE = Path(__file__).parents[3] / "docs" / "service.md"
 
 
 def serve(state, *options):
@@ -27,8 +25,7 @@ def test_the_guides_curl_examples(fleet, tmp_path):
             file.rename(folder / f"{number}.png")
     rows = fleet[0].extractor().embed(photos("fox")).tolist()
     (tmp_path / "fox.json").write_text(f'{{"features": {rows}}}')
-    blocks = re.findall(r"^```sh\n(.*?)^```", GUIDE.read_text(), re.M | re.S)
-    script = "\n".join(block for block in blocks if "/v1/" in block)
+    script = guide_blocks("guides/service.md", "sh")
     with serve(tmp_path / "device", "--join", fleet.operator.invite()) as (_, banner):
         script = script.replace("http://127.0.0.1:8770", url_in(banner))
         options = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*"}, "timeout": 120}

@@ -18,7 +18,7 @@ from support import guide_blocks
 @contextlib.contextmanager
 def proxied(client, folder, host="$http_host"):
     self_signed_context(folder, ["127.0.0.1"])
-    block = guide_blocks("service.md", "nginx").replace("http://127.0.0.1:8770", client.url)
+    block = guide_blocks("guides/service.md", "nginx").replace("http://127.0.0.1:8770", client.url)
     block = block.replace("server.pem", "service-cert.pem").replace("server.key", "service-key.pem")
     address = free_address()
     with nginx(folder, block.replace("$http_host", host), address):

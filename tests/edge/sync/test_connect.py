@@ -177,7 +177,7 @@ def fleet_behind_a_proxy(folder):
     with Fleet(0, settings=settings) as fleet:
 
         def start(pattern="^$", replacement=""):
-            config = re.sub(pattern, replacement, guide_blocks("embedding.md", "nginx"))
+            config = re.sub(pattern, replacement, guide_blocks("guides/deploy.md", "nginx"))
             config = config.replace("127.0.0.1:8765", fleet._host.aggregator.address)
             return nginx(folder, config, address)
 
