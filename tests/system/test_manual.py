@@ -53,4 +53,4 @@ def test_every_command_has_the_version_that_the_changelog_begins_with(command, c
     with pytest.raises(SystemExit) as stopped:
         parser_of(name).parse_args([*words, "--version"])
     assert (stopped.value.code, capsys.readouterr().out) == (0, f"fcil {version('fcil')}\n")
-    assert (ROOT / "CHANGELOG.md").read_text("utf-8").split("## ")[1].strip() == version("fcil")
+    assert (ROOT / "CHANGELOG.md").read_text("utf-8").splitlines()[2] == f"## {version('fcil')}"

@@ -74,7 +74,9 @@ def test_a_first_start_that_failed_can_be_repeated(tmp_path, tiny_file):
 
 @pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="needs root, to be another")
 def test_a_folder_of_another_user_works_if_it_is_writable(tmp_path):
-    with serve(tmp_path / "modules-are-loaded-as-root"), tempfile.TemporaryDirectory() as folder:
+    with serve(tmp_path / "modules-are-loaded-as-root") as aggregator:
+        aggregator.status()
+    with tempfile.TemporaryDirectory() as folder:
         writable, closed = Path(folder, "writable"), Path(folder, "closed")
         for path, mode in (Path(folder), 0o755), (writable, 0o777), (closed, 0o555):
             path.mkdir(exist_ok=True)
