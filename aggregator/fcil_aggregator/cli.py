@@ -63,7 +63,7 @@ def _serving(commands: Any) -> None:
     add("--extractor", metavar="FILE", help="from fcil-export; needed the first time")
     add("--features", type=positive, metavar="N", help="start a fleet of plain vectors instead")
     add("--space", metavar="NAME", help="with --features: what devices call their embedding")
-    add("--listen", metavar="HOST:PORT", help="(default: 127.0.0.1:8765)")
+    add("--listen", metavar="HOST:PORT", help="where it listens (default: 127.0.0.1:8765)")
     add("--address", metavar="HOST:PORT", help="where devices reach it, if that differs")
     add("--method", metavar="NAME", help=f"{METHOD_HELP} (default: {DEFAULT_METHOD})")
     add("--config", type=Path, metavar="FILE.toml", help="more settings; options override it")
@@ -77,7 +77,13 @@ def _serving(commands: Any) -> None:
     add("--public", metavar="FOLDER", help="with --epsilon: public images, or their features' .npy")
     add("--verbose", action="store_true", help="log every device that connects")
     add = _command(commands, "page", "print a link to the live status page", managing.page)
-    add("--expires", type=_duration, default="1d", metavar="TIME", help="(default: 1d)")
+    add(
+        "--expires",
+        type=_duration,
+        default="1d",
+        metavar="TIME",
+        help="how long the link lasts (default: 1d)",
+    )
     add = _command(
         commands, "backup", "copy the fleet to one file, even while it is serving", managing.backup
     )
@@ -93,7 +99,12 @@ def _helper(commands: Any) -> None:
     parser.set_defaults(run=helper.serve)
     add = parser.add_argument
     add("--state", type=Path, metavar="DIR", help="the helper's own folder")
-    add("--listen", default="127.0.0.1:8767", metavar="HOST:PORT", help="(default: %(default)s)")
+    add(
+        "--listen",
+        default="127.0.0.1:8767",
+        metavar="HOST:PORT",
+        help="where it listens (default: %(default)s)",
+    )
     add("--batch-views", type=positive, metavar="N", help="least views in a batch (default: 10)")
     add("--batch-devices", type=positive, metavar="N", help="least devices in one (default: 3)")
     actions = parser.add_subparsers(metavar="[ACTION]")
@@ -128,7 +139,13 @@ def _showing(commands: Any) -> None:
         add = _command(commands, name, summary, handler)
         add("--json", action="store_true", help="print JSON")
         if name == "log":
-            add("--last", type=positive, default=100, metavar="N", help="(default: 100)")
+            add(
+                "--last",
+                type=positive,
+                default=100,
+                metavar="N",
+                help="how many to list (default: 100)",
+            )
 
 
 def _repair(commands: Any) -> None:
@@ -146,16 +163,33 @@ def _repair(commands: Any) -> None:
         add("--dry-run", action="store_true", help="only say what would change")
         add("--json", action="store_true", help="print JSON")
     add = _command(commands, "rollback", "publish an earlier head again", repair.rollback)
-    add("--to", type=positive, metavar="VERSION", help="(default: the one before the newest)")
+    add(
+        "--to",
+        type=positive,
+        metavar="VERSION",
+        help="a kept head (default: the one before the newest)",
+    )
     add = _command(commands, "pin", "hold a head in force while learning goes on", repair.pin)
-    add("version", type=positive, nargs="?", metavar="VERSION", help="(default: the one in force)")
+    add(
+        "version",
+        type=positive,
+        nargs="?",
+        metavar="VERSION",
+        help="a kept head (default: the one in force)",
+    )
     _command(commands, "unpin", "put the newest head in force", repair.unpin)
 
 
 def _access(commands: Any) -> None:
     add = _command(commands, "invite", "print a join code", managing.invite)
     add("--address", metavar="HOST:PORT", help="where devices reach the aggregator")
-    add("--expires", type=_duration, default="1d", metavar="TIME", help="(default: 1d)")
+    add(
+        "--expires",
+        type=_duration,
+        default="1d",
+        metavar="TIME",
+        help="how long the code lasts (default: 1d)",
+    )
     add("--uses", type=positive, metavar="N", help="devices that it admits (default: any number)")
     _command(
         commands, "withdraw", "void every join code and page link; members stay", managing.withdraw
@@ -178,17 +212,19 @@ def _learning(commands: Any) -> None:
 
     classes = group("class", "rename, merge, split, remove or block classes")
     add = _command(classes, "rename", "give a class a new name", managing.rename)
-    add("name")
-    add("new_name")
+    add("name", help="the class")
+    add("new_name", help="what to call it")
     add = _command(classes, "merge", "make one class part of another", managing.merge)
-    add("name")
-    add("into")
-    _command(classes, "split", "undo the merge of a class into another", managing.split)("name")
-    _command(classes, "remove", "delete a class and its data", managing.remove)("name")
-    _command(classes, "block", "keep a class out of heads, whoever teaches it", managing.block)(
-        "name"
-    )
-    _command(classes, "unblock", "take a blocked class in again", managing.unblock)("name")
+    add("name", help="the class that goes")
+    add("into", help="the class that stays")
+    for name, summary, handler in [
+        ("split", "undo the merge of a class into another", managing.split),
+        ("remove", "delete a class and its data", managing.remove),
+        ("block", "keep a class out of heads, whoever teaches it", managing.block),
+        ("unblock", "take a blocked class in again", managing.unblock),
+    ]:
+        add = _command(classes, name, summary, handler)
+        add("name", help="the class")
     tasks = group("task", "open or close a task by hand")
     _command(tasks, "open", "hold the current task open", managing.open_task)
     _command(tasks, "close", "close the current task, and make its head", managing.close_task)

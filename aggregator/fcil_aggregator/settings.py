@@ -129,7 +129,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     device_classes: _Positive | None = None
     """The most new classes from one device and its copies. The default is three quarters of the
     room that the others have left, and at least 16."""
-    device_bytes: Annotated[int, Meta(ge=1, lt=2**62)] = 10**9
+    device_bytes: Annotated[int, Meta(ge=1, lt=2**62)] = 1_000_000_000
     """The most bytes that one device and its copies may store. Past it, they can only withdraw."""
     max_strangers: _Positive = 1024
     """The most connections that are not yet admitted."""

@@ -39,17 +39,18 @@ def methods():
 def settings():
     item = _modules()["fcil_aggregator.settings.Settings"]
     rows = (
-        (f"`{field.name}`", _as_toml(str(field.value)), field.docstring.value)
+        (f"`{field.name}`", field.docstring.value + _toml_default(str(field.value)))
         for field in item.attributes.values()
         if "property" not in field.labels
     )
     yield "# Settings"
     yield item.docstring.value
-    yield table(["Key", "Default", "Meaning"], rows)
+    yield table(["Key", "Meaning"], rows)
 
 
-def _as_toml(value):
-    return "" if value == "None" else f"""`{value.lower().replace("'", '"')}`"""
+def _toml_default(value):
+    toml = value.lower().replace("'", '"')
+    return "" if value == "None" else f" Default: `{toml}`."
 
 
 @cache

@@ -77,7 +77,11 @@ def make_parser() -> argparse.ArgumentParser:
         choices=get_args(Fit),
         help="crop (default) keeps an image's centre square; stretch keeps all of it",
     )
-    add("--interpolation", choices=get_args(Interpolation), help="(default: bicubic)")
+    add(
+        "--interpolation",
+        choices=get_args(Interpolation),
+        help="for resizing images (default: bicubic)",
+    )
     add(
         "--value-range",
         type=float,
@@ -96,8 +100,8 @@ def make_parser() -> argparse.ArgumentParser:
         "It takes (pixel / 255 - mean) / std. Give --size and, unless it takes uint8, --mean "
         "and --std.",
     ).add_argument
-    add("--mean", type=float, nargs=3, metavar=("R", "G", "B"))
-    add("--std", type=float, nargs=3, metavar=("R", "G", "B"))
+    add("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="subtracted from pixel / 255")
+    add("--std", type=float, nargs=3, metavar=("R", "G", "B"), help="then divides that")
     add("--layout", choices=get_args(Layout), help="the order of its axes (default: nchw)")
     add("--bgr", action="store_true", help="it takes blue, green, red")
 

@@ -25,6 +25,12 @@ def test_the_generated_pages_are_up_to_date():
     assert done.returncode == 0, done.stderr.decode()
 
 
+def test_the_reference_says_what_every_argument_means():
+    rows = re.findall(r"^\| `.*", (DOCS / "reference/commands.md").read_text("utf-8"), re.M)
+    assert len(rows) > 300
+    assert [row for row in rows if re.search(r"[|:] (\(default.*)? \|$", row)] == []
+
+
 def test_every_command_in_an_example_that_is_not_run_has_real_options():
     text = "".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
     lines = "".join(re.findall(r"^```bash\n(.*?)^```", text, re.M | re.S)).splitlines()

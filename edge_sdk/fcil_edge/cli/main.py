@@ -57,13 +57,24 @@ def _command(
     add("--state", type=Path, required=name != "bench", metavar="DIR", help="the state folder")
     add("--extractor", type=Path, metavar="FILE", help="use this file instead of a download")
     add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
+    add(
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="what runs the extractor (default: cpu)",
+    )
     add("--json", action="store_true", help="print JSON")
     if online:
         add("--join", metavar="CODE", help="needed the first time; or set FCIL_JOIN")
         add("--address", metavar="HOST:PORT", help="the aggregator's new address")
         add("--name", default="", help="what the operator sees this device as")
-        add("--timeout", type=float, default=300, metavar="SECONDS", help="(default: 300)")
+        add(
+            "--timeout",
+            type=float,
+            default=300,
+            metavar="SECONDS",
+            help="for the sync (default: 300)",
+        )
         add("--no-rounds", action="store_true", help="share means, but no updates or scores")
         privacy_options.add_to(sub)
     if online or name == "progress":
@@ -85,7 +96,7 @@ def _teaching(commands: Any) -> None:
     add("--region", **_REGION)
     summary = "choose what may leave the device of a class, then sync"
     add = _command(commands, "set-sharing", summary, teaching.set_sharing, online=True)
-    add("label", metavar="CLASS")
+    add("label", metavar="CLASS", help="the class")
     add(
         "sharing",
         choices=("private", "blended", "open"),
@@ -109,10 +120,10 @@ def _mending(commands: Any) -> None:
     summary = "move what one `learn` brought to another class, then sync"
     add = _command(commands, "relabel", summary, teaching.relabel, online=True)
     add("addition", **_ADDITION)
-    add("label", metavar="CLASS")
+    add("label", metavar="CLASS", help="the right class")
     summary = "rename a class on this device, then sync"
     add = _command(commands, "rename-class", summary, teaching.rename_class, online=True)
-    add("label", metavar="CLASS")
+    add("label", metavar="CLASS", help="the class")
     add("new_label", metavar="NEW_NAME", help="it may be another class's")
     summary = "give learned images another label, then sync"
     add = _command(commands, "correct", summary, teaching.correct, online=True)
@@ -149,20 +160,31 @@ def _predicting(commands: Any) -> None:
 def _measuring(commands: Any) -> None:
     summary = "score the head on FOLDER/CLASS/image, class by class"
     add = _command(commands, "evaluate", summary, predicting.evaluate)
-    add("folder", type=Path, metavar="FOLDER")
+    add("folder", type=Path, metavar="FOLDER", help="test images")
     add("--classes", **_CLASSES)
     add("--region", **_REGION)
     summary = "measure this device, with the extractor in --state or --extractor"
     add = _command(commands, "bench", summary, bench.bench)
-    add("--classes", type=positive, default=100, metavar="N", help="(default: 100)")
-    add("--images", type=positive, default=200, metavar="N", help="(default: 200)")
+    add(
+        "--classes",
+        type=positive,
+        default=100,
+        metavar="N",
+        help="in the trial head (default: 100)",
+    )
+    add("--images", type=positive, default=200, metavar="N", help="to time (default: 200)")
     summary = "write the features of images to a .npy file, a row for each in name order"
     sub = commands.add_parser("features", help=summary, description=summary)
     sub.set_defaults(run=features.features)
     add = sub.add_argument
     add("paths", nargs="+", **_PATHS)
-    add("--extractor", type=Path, required=True, metavar="FILE")
-    add("-o", "--output", type=Path, required=True, metavar="FILE.npy")
+    add("--extractor", type=Path, required=True, metavar="FILE", help="from fcil-export")
+    add("-o", "--output", type=Path, required=True, metavar="FILE.npy", help="the file to write")
     add("--most", type=positive, metavar="N", help="take an even sample of this many")
     add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
+    add(
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="what runs the extractor (default: cpu)",
+    )

@@ -30,7 +30,12 @@ def add_command(commands: "argparse._SubParsersAction[CommandParser]") -> None:
         metavar="NAME",
         help="names or addresses by which clients reach it",
     )
-    add("--tls-cert", type=Path, metavar="FILE", help="(default: it signs a certificate itself)")
+    add(
+        "--tls-cert",
+        type=Path,
+        metavar="FILE",
+        help="your own certificate (default: it signs a certificate itself)",
+    )
     add("--tls-key", type=Path, metavar="FILE", help="the key of --tls-cert")
     add = parser.add_argument_group("the device").add_argument
     add("--join", metavar="CODE", help="needed the first time; or set FCIL_JOIN")
@@ -39,7 +44,12 @@ def add_command(commands: "argparse._SubParsersAction[CommandParser]") -> None:
     add("--address", metavar="HOST:PORT", help="the aggregator's new address")
     add("--name", default="", help="what the operator and the page call this device")
     add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add("--provider", choices=PROVIDERS, default="cpu", help="(default: cpu)")
+    add(
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="what runs the extractor (default: cpu)",
+    )
     add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
     add("--no-rounds", action="store_false", dest="rounds", help="share no updates or scores")
     add("--pace", type=float, default=10, metavar="SECONDS", help="between new heads (10)")

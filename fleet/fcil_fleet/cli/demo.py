@@ -19,7 +19,12 @@ _SETTINGS = {"task_quiet": 0.5, "task_spacing": 1.0}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--extractor", type=Path, metavar="FILE", help="(default: export ResNet-18)")
+    add(
+        "--extractor",
+        type=Path,
+        metavar="FILE",
+        help="from fcil-export (default: export ResNet-18)",
+    )
     add("--floor", type=positive, default=5, metavar="N", help="least views in a group (5)")
     add("--no-browser", action="store_true", help="print the links, but do not open them")
 

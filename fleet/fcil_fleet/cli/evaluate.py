@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="VERSION",
         help="one or more; a single one is shown by class (default: every kept head)",
     )
-    add("--threads", type=positive, default=1, metavar="N", help="(default: 1)")
+    add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
     add("--json", action="store_true", help="print JSON")
 
 

@@ -10,10 +10,16 @@ from fcil_proto.commands.running import positive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--devices", type=positive, required=True, metavar="N")
+    add("--devices", type=positive, required=True, metavar="N", help="how many to run")
     add("--classes", type=positive, default=100, metavar="N", help="in each task (default: 100)")
-    add("--features", type=positive, default=512, metavar="N", help="(default: 512)")
-    add("--tasks", type=positive, default=1, metavar="N", help="(default: 1)")
+    add(
+        "--features",
+        type=positive,
+        default=512,
+        metavar="N",
+        help="values in a feature (default: 512)",
+    )
+    add("--tasks", type=positive, default=1, metavar="N", help="how many to run (default: 1)")
     add("--rounds", type=positive, metavar="N", help="of fedavg, with every device in each")
     add("--sync-only", action="store_true", help="each device connects only to share or to fetch")
     add("--no-tls", action="store_true", help="leave the links unencrypted")

@@ -74,7 +74,12 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
         help="50 classes, then 5 tasks of 10; or each task's classes, as in 20,5,12 "
         "(default: half, then up to 5 tasks)",
     )
-    add("--devices", type=positive, metavar="N", help="(default: 50, or fewer on little data)")
+    add(
+        "--devices",
+        type=positive,
+        metavar="N",
+        help="how many to run (default: 50, or fewer on little data)",
+    )
     add("--alpha", type=float, default=1.0, metavar="A", help=_ALPHA_HELP)
     add(
         "--method",
@@ -84,7 +89,12 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"one or more of {METHOD_HELP} (default: the first)",
     )
-    add("--extractor", type=Path, metavar="FILE", help="(default: export ResNet-18 in int8)")
+    add(
+        "--extractor",
+        type=Path,
+        metavar="FILE",
+        help="from fcil-export (default: export ResNet-18 in int8)",
+    )
     add(
         "--seed", type=int, nargs="+", action="extend", metavar="N", help="one or more (default: 0)"
     )
@@ -92,7 +102,12 @@ def _simulate(parser: argparse.ArgumentParser) -> None:
     add("--order-seed", type=int, metavar="N", help="shuffle the classes (default: name order)")
     add("--per-class", type=positive, metavar="N", help="use only N training images of each class")
     add("--validation", action="store_true", help="score on a tenth of the training images")
-    add("--floor", type=positive, metavar="N", help="(default: 5, and 1 for the paper's methods)")
+    add(
+        "--floor",
+        type=positive,
+        metavar="N",
+        help="least views in a group (default: 5, and 1 for the paper's methods)",
+    )
     add("--config", type=Path, metavar="FILE.toml", help="the aggregator's settings")
     add(
         "--ray",
@@ -182,8 +197,14 @@ def _cost(parser: argparse.ArgumentParser) -> None:
     add("--classes", type=positive, default=100, metavar="N", help="after the task (default: 100)")
     add("--new-classes", type=positive, metavar="N", help="in the task (default: a tenth)")
     add("--images", type=positive, default=500, metavar="N", help="of each class (default: 500)")
-    add("--features", type=positive, default=1408, metavar="N", help="(default: 1408)")
-    add("--devices", type=positive, default=50, metavar="N", help="(default: 50)")
+    add(
+        "--features",
+        type=positive,
+        default=1408,
+        metavar="N",
+        help="values in a feature (default: 1408)",
+    )
+    add("--devices", type=positive, default=50, metavar="N", help="in the fleet (default: 50)")
     add("--alpha", type=float, default=1.0, metavar="A", help=_ALPHA_HELP)
     add(
         "--method",
@@ -194,5 +215,11 @@ def _cost(parser: argparse.ArgumentParser) -> None:
         help=f"one or more of {METHOD_HELP} (default: the first three)",
     )
     add("--link", default="lte-m", metavar="PROFILE", help=f"{_LINK_HELP} (default: lte-m)")
-    add("--tasks-per-month", type=positive, default=30, metavar="N", help="(default: 30)")
+    add(
+        "--tasks-per-month",
+        type=positive,
+        default=30,
+        metavar="N",
+        help="for the monthly figures (default: 30)",
+    )
     add("--json", action="store_true", help="print JSON")
