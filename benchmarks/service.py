@@ -29,10 +29,7 @@ from fcil_edge.service.tls import self_signed_context
 from fcil_proto.commands.display import print_table
 
 CLASSES, VIEWS = 100, 5
-SERVE = (
-    "import argparse; from fcil_edge.cli.serving import add_command; p = argparse.ArgumentParser();"
-    "add_command(p.add_subparsers()); a = p.parse_args(); a.run(a)"
-)
+EDGE = Path(sys.executable).with_name("fcil-edge")
 FORM_START = b'--part\r\nContent-Disposition: form-data; name="image"; filename="a.jpg"\r\n\r\n'
 Connect = Callable[[], http.client.HTTPConnection]
 
@@ -55,7 +52,7 @@ def teach(state: Path, extractor: Path) -> np.ndarray:
 
 @contextlib.contextmanager
 def service(state: Path, *, tls: bool) -> Iterator[Connect]:
-    command = [sys.executable, "-c", SERVE, "serve", "--state", state, "--listen", "127.0.0.1:0"]
+    command = [EDGE, "serve", "--state", state, "--listen", "127.0.0.1:0"]
     certificate = state / "service-cert.pem"
     if tls:
         self_signed_context(state, ["127.0.0.1"])

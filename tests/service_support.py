@@ -8,7 +8,6 @@ import os
 import shutil
 import ssl
 import subprocess
-import sys
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -98,16 +97,6 @@ def served(device, state, **settings):
             yield Client(service.url, service.access.token, service.certificate)
         finally:
             loop.run(stack.aclose())
-
-
-def subcommand(module):
-    """The start of a command line whose one subcommand is the one that `module` adds."""
-    script = (
-        f"import argparse; from {module} import add_command; "
-        "from fcil_proto.commands.running import run; parser = argparse.ArgumentParser(); "
-        "add_command(parser.add_subparsers()); run(parser, 'service')"
-    )
-    return [sys.executable, "-c", script]
 
 
 @contextlib.contextmanager

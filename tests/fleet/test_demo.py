@@ -3,11 +3,12 @@ import re
 
 from playwright.sync_api import expect
 
-from service_support import add_class, camera_browser, running, subcommand, tab, write_video
+from service_support import add_class, camera_browser, running, tab, write_video
+from support import SCRIPTS
 
 
 def test_a_class_taught_in_one_tab_is_recognised_in_the_other(tiny_file, tmp_path):
-    command = [*subcommand("fcil_fleet.cli.demo"), "demo", "--extractor", tiny_file]
+    command = [SCRIPTS / "fcil-fleet", "demo", "--extractor", tiny_file]
     with running(command, "Ctrl-C", env=os.environ | {"TMPDIR": str(tmp_path)}) as (demo, banner):
         first, second = re.findall(r"Device \w: +(\S+)", banner)
         with (

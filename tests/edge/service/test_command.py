@@ -4,10 +4,10 @@ import re
 import subprocess
 import sys
 
-from service_support import Client, photos, running, subcommand
-from support import guide_blocks, samples, write_classes
+from service_support import Client, photos, running
+from support import SCRIPTS, guide_blocks, samples, write_classes
 
-SERVE = [*subcommand("fcil_edge.cli.serving"), "serve"]
+SERVE = [SCRIPTS / "fcil-edge", "serve"]
 
 
 def serve(state, *options):
