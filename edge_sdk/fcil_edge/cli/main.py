@@ -56,13 +56,7 @@ def _command(
     add = sub.add_argument
     add("--state", type=Path, required=name != "bench", metavar="DIR", help="the state folder")
     add("--extractor", type=Path, metavar="FILE", help="use this file instead of a download")
-    add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add(
-        "--provider",
-        choices=PROVIDERS,
-        default="cpu",
-        help="what runs the extractor (default: cpu)",
-    )
+    _runtime_options(add)
     add("--json", action="store_true", help="print JSON")
     if online:
         add("--join", metavar="CODE", help="needed the first time; or set FCIL_JOIN")
@@ -82,6 +76,16 @@ def _command(
     if online and name not in ("sync", "leave"):
         add("--offline", action="store_true", help="do not sync")
     return add
+
+
+def _runtime_options(add: Any) -> None:
+    add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
+    add(
+        "--provider",
+        choices=PROVIDERS,
+        default="cpu",
+        help="what runs the extractor (default: cpu)",
+    )
 
 
 def _teaching(commands: Any) -> None:
@@ -181,10 +185,4 @@ def _measuring(commands: Any) -> None:
     add("--extractor", type=Path, required=True, metavar="FILE", help="from fcil-export")
     add("-o", "--output", type=Path, required=True, metavar="FILE.npy", help="the file to write")
     add("--most", type=positive, metavar="N", help="take an even sample of this many")
-    add("--threads", type=positive, default=1, metavar="N", help="for inference (default: 1)")
-    add(
-        "--provider",
-        choices=PROVIDERS,
-        default="cpu",
-        help="what runs the extractor (default: cpu)",
-    )
+    _runtime_options(add)
