@@ -18,8 +18,11 @@ from fcil_proto.files import private_folder
 FILE_NAME = "device.db"
 _BUSY_SECONDS = 60
 """A reader in another process holds the file while it solves a head."""
-_RESERVE_BYTES = 256 * 1024, 4 * 1024 * 1024
-"""The least and the most disk space that is kept for sharing once the rest is full."""
+_RESERVE_BYTES = 512 * 1024, 4 * 1024 * 1024
+"""The least and the most disk space that is kept for sharing once the rest is full.
+
+The journal of the smallest step takes about 400 KB.
+"""
 _IS_THROWAWAY = ContextVar("is_throwaway", default=False)
 
 

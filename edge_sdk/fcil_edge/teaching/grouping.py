@@ -132,7 +132,12 @@ class Grouping:
 
         Each must be grouped before the next is asked for.
         """
-        for key, count in counts.by_class(db, Counted.USE, Use.HELD).items():
+        waiting = list(counts.by_class(db, Counted.USE, Use.HELD).items())
+        if frugal:
+            # A page of the file is freed only when most of its rows are gone, and classes that were
+            # taught together share pages. Taking the largest each time makes them take turns.
+            waiting.sort(key=lambda item: item[1].scenes, reverse=True)
+        for key, count in waiting:
             if (spaces, key) in self._finished:
                 continue
             is_open = self._store.is_open_class(classes.sharing_of(db, key))

@@ -140,17 +140,19 @@ with Device(f"{folder}/state", extractor=file, background=False) as device:
 """
 
 
-def test_a_disk_that_held_images_have_filled_drains_in_the_room_that_it_has(tmp_path):
+@pytest.mark.parametrize(("size", "least"), [("3m", 400), ("6m", 1000)])
+def test_a_disk_that_held_images_have_filled_drains_in_the_room_that_it_has(tmp_path, size, least):
     disk, file = tmp_path / "disk", tmp_path / "wide.onnx"
     disk.mkdir()
     file.write_bytes(tiny_extractor(512))
-    mounting = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=6m none "$0" && "$@"', disk]
+    mount = f'mount -t tmpfs -o size={size} none "$0" && "$@"'
+    mounting = ["unshare", "-rm", "sh", "-c", mount, disk]
     if not shutil.which("unshare") or subprocess.run([*mounting, "true"]).returncode:
         pytest.skip("needs to mount a small file system")
     with Fleet(0, extractor=file, settings={"request_rate": 10_000}) as fleet:
         script = [sys.executable, "-c", FILL_AND_DRAIN, disk, fleet.operator.invite(), file]
         held, *after = map(int, subprocess.check_output([*mounting, *script], text=True).split())
-        assert held >= 1000
+        assert held >= least
         assert after == [held, 0, 1]
         assert sum(samples(fleet).values()) == held
 
