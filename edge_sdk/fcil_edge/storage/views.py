@@ -4,11 +4,13 @@ A scene is one view, unless the app gave a subject. It has the number of its fir
 a row for each space in which it has a signature, and `is_spent` once it has been in a group.
 
 A full signature says much about a feature. So when a spent view is unlearned, its row keeps only a
-short one, and no scene: enough to hold back a frame that is nearly the same.
+short one, and no scene: enough to hold back a frame that is nearly the same. Being rough, it also
+holds back a few that are not, so the row goes if the view is learned again.
 """
 
 import sqlite3
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fcil_edge.storage import parts
@@ -35,8 +37,17 @@ def next_id(db: sqlite3.Connection) -> int:
     return int(scalar(db, "SELECT max(id) FROM views") or 0) + 1
 
 
-def add(db: sqlite3.Connection, rows: Iterable[ViewRow]) -> None:
+def add(db: sqlite3.Connection, rows: Sequence[ViewRow]) -> None:
+    """Store views. A spent one takes the place of the row that it left when it was unlearned."""
     insert_rows(db, "INSERT INTO views VALUES {}", rows)
+    starts: defaultdict[tuple[str, str], set[bytes]] = defaultdict(set)
+    for row in rows:
+        if row.is_spent and len(row.signature) > SHORT_SIGNATURE_BYTES:
+            starts[row.key, row.space].add(row.signature[:SHORT_SIGNATURE_BYTES])
+    query = "DELETE FROM views WHERE space = ? AND scene IS NULL AND id IN ({})"
+    for (key, space), own in starts.items():
+        earlier = [view.number for view in _shortened(db, key, space) if view.signature in own]
+        rows_among(db, query, earlier, space)
 
 
 def numbered(db: sqlite3.Connection, ids: Iterable[int]) -> list[ViewRow]:
@@ -53,8 +64,11 @@ def of_scene(db: sqlite3.Connection, scene: int, space: str) -> list[View]:
 
 
 def short_signatures(db: sqlite3.Connection, key: str, space: str) -> list[bytes]:
-    found = _newest(db, f"class = ? AND space = ? AND {_IS_SHORT}", key, space)
-    return [view.signature for view in found]
+    return [view.signature for view in _shortened(db, key, space)]
+
+
+def _shortened(db: sqlite3.Connection, key: str, space: str) -> list[View]:
+    return _newest(db, f"class = ? AND space = ? AND {_IS_SHORT}", key, space)
 
 
 def _newest(db: sqlite3.Connection, condition: str, *arguments: object) -> list[View]:

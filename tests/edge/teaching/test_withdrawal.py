@@ -132,6 +132,26 @@ def test_frames_like_those_of_a_withdrawn_group_are_not_shared(fcil_fleet, devic
     assert taught_here(fcil_fleet) == {}
 
 
+@pytest.mark.parametrize("way_back", ["learn", "relabel"])
+def test_images_that_came_back_hold_back_only_their_repeats(fcil_fleet, way_back):
+    device, cats = fcil_fleet[0], images("cat", 40)
+    addition = device.learn(cats, "cat").addition
+    device.sync()
+    if way_back == "learn":
+        device.unlearn(cats)
+        device.learn(cats, "cat")
+    else:
+        device.relabel(addition, "owl")
+        device.relabel(addition, "cat")
+    # Each is between two images, so many lie close to the edge of a view.
+    shares = np.linspace(0.2, 0.5, len(cats))[:, None, None, None]
+    blends = (1 - shares) * cats + shares * images("cat", len(cats), seed=1)
+    similar = device.learn(list(blends.astype(np.uint8)), "cat").similar
+    device.sync()
+    assert 0 < similar < len(cats) - 5
+    assert places(device) == (2 * len(cats) - similar, 0, similar)
+
+
 def test_changes_made_offline_hold_here_at_once_and_reach_the_fleet_later(fcil_fleet, device):
     fcil_fleet.teach(0, "eel")
     fcil_fleet.cut(0)
