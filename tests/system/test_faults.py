@@ -283,6 +283,9 @@ class TroubledFleet:
         self.server.kill()
         shutil.rmtree(self.server.state)
         if self.url:
+            # A lost database takes its connections with it. A frozen one would keep its locks.
+            self.to_database.set("cut")
+            self.to_database.set("up")
             with psycopg.connect(self.url) as admin:
                 admin.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
         backup.restore(self.folder / "backup", self.server.state, self.proxied_url)
