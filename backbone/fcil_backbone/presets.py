@@ -130,7 +130,7 @@ FEDERATED_PRESETS = {
     "tinyimagenet-5-quick": _quick("100+5x20", 100, **_QUICK_TINY),
     "tinyimagenet-10-quick": _quick("100+10x10", 100, **_QUICK_TINY),
     "tinyimagenet-20-quick": _quick("100+20x5", 100, **_QUICK_TINY),
-    TUNING_PRESET: FederatedPreset(Study("50+5x10"), Federation(rounds=40), Recipe(**_TUNING)),
+    TUNING_PRESET: FederatedPreset(Study("50+5x10"), Federation(rounds=80), Recipe(**_TUNING)),
     "cifar100-reduced": FederatedPreset(
         Study("50+5x10"),
         Federation(rounds=60, later_rounds=10),
