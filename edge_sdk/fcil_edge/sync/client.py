@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -40,6 +41,7 @@ _WAITING_BACKOFF = 2.0
 _REFUSED_SECONDS = 300.0
 _RENEWAL_CHECK_SECONDS = 3600.0
 _STABLE_SECONDS = 5.0
+"""A link that was online this long ends the back-off. A slow failure to connect does not."""
 _LISTENER_SECONDS = 1.0
 """A sync waits this long for the app to hear of its head, and then returns all the same."""
 
@@ -83,6 +85,7 @@ class Client:
         self._announcing: asyncio.Task[None] | None = None
         self._unannounced: Head | None = None
         self._last_pull: float | None = None
+        self._online_since = math.inf
         self._last_error: BaseException | None = None
         self._proxy_warning = ""
         """The last warning about a proxy that was logged since a link was open."""
@@ -152,13 +155,14 @@ class Client:
             self._hurry.clear()
             if not self._is_wanted:
                 continue
-            started = time.monotonic()
+            self._online_since = math.inf
             try:
                 await self._connect()
             except Exception as error:
                 while isinstance(error, ExceptionGroup):
                     error = error.exceptions[0]
-                failures = 0 if time.monotonic() - started > _STABLE_SECONDS else failures + 1
+                was_stable = time.monotonic() - self._online_since > _STABLE_SECONDS
+                failures = 0 if was_stable else failures + 1
                 if self._is_stopped:
                     return
                 # Requests from before the failure do not hurry, or a fleet would return in step.
@@ -257,6 +261,7 @@ class Client:
                     await self._perform(session.start(), link, tasks)
                     while session.state is ClientSessionState.GREETING:
                         await self._step(await inbox.get(), session, link, tasks)
+                self._online_since = time.monotonic()
                 tasks.create_task(self._keep_alive(link, session))
                 while self._is_wanted:
                     await self._step(await inbox.get(), session, link, tasks)

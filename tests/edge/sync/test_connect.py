@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from device_support import images
 from fcil_edge import Device, InputError, RefusedError, SyncTimeoutError
+from fcil_edge.sync import client
 from fcil_edge.sync.connect import open_link
 from fcil_edge.sync.dialling import proxy_for
 from fcil_fleet import Fleet
@@ -255,3 +256,19 @@ def test_a_changed_authority_asks_for_a_new_code_which_works(tmp_path):
         fleet[0].close()
         with Device(fleet.device_state(0), fleet.operator.invite()) as device:
             assert device.sync().shared == 10
+
+
+@pytest.mark.fcil_fleet(1, settings={"heartbeat": 0.1})
+def test_tries_that_fail_slowly_back_off_until_a_link_holds(fcil_fleet, monkeypatch):
+    failures = []
+    monkeypatch.setattr(client, "backoff", lambda count, *_: failures.append(count) or 0.01)
+    monkeypatch.setattr(client, "_STABLE_SECONDS", 0)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(client, "HANDSHAKE_SECONDS", 0.05)
+        fcil_fleet.cut(0, silently=True)
+        eventually(lambda: 3 in failures)
+    fcil_fleet.restore(0)
+    eventually(lambda: fcil_fleet[0].online)
+    failures.clear()
+    fcil_fleet.cut(0)
+    assert eventually(lambda: failures)[0] == 0
